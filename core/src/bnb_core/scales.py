@@ -1,0 +1,20 @@
+"""Block scales, in the form that both the kernels and the reference take."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Scales(NamedTuple):
+    """One scale for every `blocksize` elements, plain or nested.
+
+    Plain: scale[j] = absmax[j].
+    Nested: scale[j] = book[codes[j]] * absmax[j // group] + offset, rounded after each operation.
+    """
+
+    blocksize: int
+    absmax: Tensor
+    codes: Tensor | None = None
+    book: Tensor | None = None
+    offset: Tensor | None = None
+    group: int = 256

@@ -1,0 +1,40 @@
+// Block scales, plain or nested. The counterpart of `bnb_core.scales.Scales`.
+#pragma once
+
+#include "types.cuh"
+
+// The parameters that the kernel table calls SCALES, and the `Scales` they make.
+#define SCALE_PARAMS \
+  const f32 *absmax, const u8 *scale_codes, const f32 *scale_book, const f32 *scale_offset, i32 block_shift, i32 group_shift
+#define SCALE_ARGS absmax, scale_codes, scale_book, scale_offset, block_shift, group_shift
+
+namespace bnb {
+
+struct Scales {
+  const f32* absmax;
+  const u8* codes;  // null when plain
+  const f32* book;
+  const f32* offset_pointer;
+  i32 block_shift;
+  i32 group_shift;
+
+  // What memory holds for one block. Fetching and decoding are apart so that work can hide the latency.
+  struct Stored {
+    f32 absmax;
+    u32 code;
+  };
+
+  DEVICE f32 offset() const { return codes ? *offset_pointer : 0.f; }
+
+  DEVICE Stored fetch(i64 element) const {
+    const i64 block = element >> block_shift;
+    return codes ? Stored{absmax[block >> group_shift], codes[block]} : Stored{absmax[block], 0};
+  }
+
+  // The stored format rounds the product before the sum, so this must not become an FMA.
+  DEVICE f32 decode(Stored stored, f32 offset) const {
+    return codes ? __fadd_rn(__fmul_rn(book[stored.code], stored.absmax), offset) : stored.absmax;
+  }
+};
+
+}  // namespace bnb

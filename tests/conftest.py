@@ -1,0 +1,38 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def golden():
+    """What bitsandbytes 0.50.2 computed and stored on an H100."""
+    return torch.load(Path(__file__).parent / "data" / "cuda.pt", weights_only=True)
+
+
+@pytest.fixture
+def gpu():
+    """The first GPU with its plugin, so that a GPU test cannot pass on the reference path."""
+    from bnb_core.cuda.gpu import gpu_for
+
+    found = gpu_for(torch.empty(0, device="cuda"))
+    assert found is not None, "no plugin serves this GPU; run: python -m bnb_core doctor"
+    return found
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """Runs a test once by the reference and once by the kernels."""
+    if request.param == "cuda":
+        request.getfixturevalue("gpu")
+    return request.param
