@@ -1,0 +1,64 @@
+"""Argument checks. Kernels get raw pointers, so whatever passes these must be safe to launch with."""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+# The block sizes that kernels take.
+BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
+
+
+def check_choice(name: str, value: object, allowed: Collection[object]) -> None:
+    """Refuse a dtype, a size or a name that is not `allowed`."""
+    if value not in allowed:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, but it is {value!r}")
+
+
+def check_device(name: str, tensor: Tensor, device: torch.device) -> None:
+    if tensor.device != device:
+        raise RuntimeError(
+            f"{name} is on {tensor.device}, but the other tensors are on {device}; move them to one device with .to()"
+        )
+
+
+def element_count(name: str, shape: Sequence[int]) -> int:
+    """The number of elements in a stated shape."""
+    if min(shape, default=0) < 0:
+        raise ValueError(f"{name} must not have a negative size, but it is {tuple(shape)}")
+    return math.prod(shape)
+
+
+def checked(name: str, tensor: Tensor, dtype: torch.dtype, length: int, device: torch.device) -> Tensor:
+    """An input of `length` elements in any shape, made contiguous."""
+    if tensor.dtype is not dtype or tensor.numel() != length or tensor.device != device:
+        check_device(name, tensor, device)
+        raise ValueError(
+            f"{name} must hold {length} elements of {dtype} to match the other arguments, "
+            f"but it holds {tensor.numel()} of {tensor.dtype}"
+        )
+    return tensor.contiguous()
+
+
+def check_out(name: str, out: Tensor, dtype: torch.dtype, shape: Sequence[int], device: torch.device) -> None:
+    """Check a tensor that is to receive a result. It may have any strides: see `contiguous_output`."""
+    check_device(name, out, device)
+    if out.dtype is not dtype or out.shape != tuple(shape):
+        raise ValueError(
+            f"{name} must have the result's shape {tuple(shape)} and dtype {dtype}, "
+            f"but it has {tuple(out.shape)} and {out.dtype}"
+        )
+
+
+@contextmanager
+def contiguous_output(out: Tensor) -> Iterator[Tensor]:
+    """Memory that a kernel can write, and that ends up in `out`."""
+    if out.is_contiguous():
+        yield out
+    else:
+        buffer = torch.empty_like(out, memory_format=torch.contiguous_format)
+        yield buffer
+        out.copy_(buffer)
