@@ -45,6 +45,10 @@ DEVICE void copy_async(u32 to, const void* from, bool valid) {
                : "memory");
 }
 
+DEVICE void copy_word_async(u32 to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
+
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most `kPending` of this thread's committed groups are unfinished.

@@ -1,11 +1,12 @@
 // Block scales, plain or nested. The counterpart of `bnb_core.scales.Scales`.
 #pragma once
 
-#include "types.cuh"
+#include "ptx.cuh"
 
 // The parameters that the kernel table calls SCALES, and the `Scales` they make.
-#define SCALE_PARAMS \
-  const f32 *absmax, const u8 *scale_codes, const f32 *scale_book, const f32 *scale_offset, i32 block_shift, i32 group_shift
+#define SCALE_PARAMS                                                                                        \
+  const f32 *absmax, const u8 *scale_codes, const f32 *scale_book, const f32 *scale_offset, i32 block_shift, \
+      i32 group_shift
 #define SCALE_ARGS absmax, scale_codes, scale_book, scale_offset, block_shift, group_shift
 
 namespace bnb {
@@ -16,7 +17,7 @@ struct Scales {
   const f32* book;
   const f32* offset_pointer;
   i32 block_shift;
-  i32 group_shift;
+  i32 group_shift;  // 0 when plain
 
   // What memory holds for one block. Fetching and decoding are apart so that work can hide the latency.
   struct Stored {
@@ -26,9 +27,14 @@ struct Scales {
 
   DEVICE f32 offset() const { return codes ? *offset_pointer : 0.f; }
 
-  DEVICE Stored fetch(i64 element) const {
-    const i64 block = element >> block_shift;
-    return codes ? Stored{absmax[block >> group_shift], codes[block]} : Stored{absmax[block], 0};
+  template <typename Index>
+  DEVICE Stored fetch(Index block) const {
+    return {absmax[block >> group_shift], codes ? codes[block] : 0u};
+  }
+
+  DEVICE void prefetch(u32 block) const {
+    if (codes) prefetch_to_l2(codes + block);
+    prefetch_to_l2(absmax + (block >> group_shift));
   }
 
   // The stored format rounds the product before the sum, so this must not become an FMA.
