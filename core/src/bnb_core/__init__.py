@@ -1,0 +1,34 @@
+"""k-bit quantization for PyTorch."""
+
+import importlib
+import sys
+from typing import TYPE_CHECKING
+
+from . import plugins as plugins
+from ._version import __version__ as __version__
+
+if TYPE_CHECKING:
+    from . import ops as ops
+
+# Whatever needs torch loads on first use, so that `plugins` and the doctor work where torch is broken.
+# Each public name, and the module that it is or comes from:
+_LAZY = {
+    "ops": "ops",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = importlib.import_module(f".{_LAZY[name]}", __name__)
+    value = globals()[name] = module if _LAZY[name] == name else getattr(module, name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})
+
+
+plugins.discover()
+if sys.modules.get("torch"):
+    importlib.import_module(".ops", __name__)  # registers torch.ops.bnb_core

@@ -1,0 +1,79 @@
+"""Translation units: a family's source file followed by entry points generated from the kernel table."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from bnb_core.plugins.support import Target
+from bnb_core.plugins.table import Family, Kernel, Param
+
+from .errors import BuildError
+
+KERNELS_FOLDER = Path(__file__).parents[1] / "kernels"
+
+_INCLUDE = re.compile(r'^\s*#\s*include\s+"([^"]+)"', re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Unit:
+    """One family for one target. `includes` holds the text of every file that `source` reaches."""
+
+    family: Family
+    target: Target
+    source: str
+    includes: dict[str, str]
+
+    def __str__(self) -> str:
+        return f"{self.family.name} for {self.target}"
+
+    @property
+    def flags(self) -> list[str]:
+        flags = ["--std=c++17", f"--gpu-architecture={self.target}", "--ftz=false"]
+        return flags if self.target.is_ptx else [*flags, "--ptxas-options=-v"]
+
+
+def units(families: Iterable[Family], targets: Sequence[Target]) -> list[Unit]:
+    found = []
+    for family in families:
+        includes: dict[str, str] = {}
+        _gather(f"{family.name}.cu", includes)
+        found += [
+            Unit(family, target, _source(family, target), includes)
+            for target in targets
+            if family.builds_for(target.arch)
+        ]
+    return found
+
+
+def _gather(name: str, includes: dict[str, str]) -> None:
+    if name in includes:
+        return
+    try:
+        includes[name] = (KERNELS_FOLDER / name).read_text(encoding="utf-8")
+    except FileNotFoundError:
+        raise BuildError(f"The kernel table or a kernel needs {name}, which is not in {KERNELS_FOLDER}.") from None
+    for included in _INCLUDE.findall(includes[name]):
+        _gather(included, includes)
+
+
+def _source(family: Family, target: Target) -> str:
+    entries = "".join(_entry(kernel, target) for kernel in family.kernels)
+    return f'#include "{family.name}.cu"\nusing namespace bnb;\n{entries}'
+
+
+def _entry(kernel: Kernel, target: Target) -> str:
+    declarations = ", ".join(_declaration(param, target) for param in kernel.params)
+    arguments = ", ".join(param.name for param in kernel.params)
+    return (
+        f'extern "C" __global__ void __launch_bounds__({kernel.max_threads}, {kernel.min_blocks}) '
+        f"{kernel.name}({declarations}) {{ bnb::{kernel.body}({arguments}); }}\n"
+    )
+
+
+def _declaration(param: Param, target: Target) -> str:
+    if param.count is None:
+        return f"{param.type} {param.name}"
+    # Without it, taking the array's address makes every thread copy it to local memory.
+    in_place = "__grid_constant__ " if target.number >= 70 else ""
+    return f"const {in_place}Array<{param.type}, {param.count}> {param.name}"
