@@ -29,9 +29,9 @@ def find(component: str, toolkit: str | None, folder: Path | None = None) -> Com
         if not wheel_name.fullmatch(wheel.name or ""):
             continue
         if toolkit is None or parse(wheel.version) == parse(toolkit):
-            for file in wheel.files or ():
-                if file_name.fullmatch(file.name):
-                    return Component(Path(str(file.locate())), wheel.version)
+            for path in (Path(str(file.locate())) for file in wheel.files or ()):
+                if file_name.fullmatch(path.name):
+                    return Component(path, wheel.version)
         others.append(f"{wheel.name} {wheel.version}")
     raise BuildError(
         f"{component}{f' {toolkit}' if toolkit else ''} is not installed (found: {', '.join(others) or 'none'}). "

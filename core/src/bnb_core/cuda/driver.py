@@ -9,8 +9,8 @@ from ctypes import byref, c_char_p, c_int, c_void_p
 
 # CUdevice_attribute
 MULTIPROCESSOR_COUNT = 16
-COMPUTE_CAPABILITY_MAJOR = 75
-COMPUTE_CAPABILITY_MINOR = 76
+_COMPUTE_CAPABILITY_MAJOR = 75
+_COMPUTE_CAPABILITY_MINOR = 76
 MAX_SHARED_MEMORY_PER_MULTIPROCESSOR = 81
 MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97
 # CUfunction_attribute
@@ -67,6 +67,11 @@ def version() -> tuple[int, int]:
     return number // 1000, number % 1000 // 10
 
 
+def device_count() -> int:
+    call("cuInit", 0)
+    return _query("cuDeviceGetCount")
+
+
 class Device:
     """A GPU and its primary context, which is the one that torch uses."""
 
@@ -76,6 +81,17 @@ class Device:
 
     def attribute(self, attribute: int) -> int:
         return _query("cuDeviceGetAttribute", attribute, self._device)
+
+    @property
+    def name(self) -> str:
+        text = ctypes.create_string_buffer(256)
+        call("cuDeviceGetName", text, len(text), self._device)
+        return text.value.decode(errors="replace")
+
+    @property
+    def capability(self) -> int:
+        """The compute capability as one number, such as 90."""
+        return 10 * self.attribute(_COMPUTE_CAPABILITY_MAJOR) + self.attribute(_COMPUTE_CAPABILITY_MINOR)
 
     @functools.cached_property
     def _context(self) -> c_void_p:

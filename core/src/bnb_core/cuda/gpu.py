@@ -11,6 +11,7 @@ from .. import plugins
 from ..plugins.table import KERNELS
 from . import driver
 from .launcher import Launcher
+from .load_failure import load_failure
 
 # How the kernel table spells each floating-point type.
 TYPE_NAMES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32"}
@@ -40,9 +41,13 @@ class Gpu:
     def _load(self, name: str) -> Launcher:
         family, kernel = KERNELS[name]
         with _lock:
-            if family.name not in self._modules:
-                self._modules[family.name] = self.device.load_module(self.plugin.image(family.name, self.capability))
-            function = self.device.load_function(self._modules[family.name], name)
+            try:
+                if family.name not in self._modules:
+                    image = self.plugin.image(family.name, self.capability)
+                    self._modules[family.name] = self.device.load_module(image)
+                function = self.device.load_function(self._modules[family.name], name)
+            except driver.DriverError as error:
+                raise load_failure(error, self.plugin, family.name) from error
             return self._launchers.setdefault(name, Launcher(kernel, function, self.device, self.index))
 
 
@@ -66,8 +71,7 @@ def _open(index: int) -> Gpu | None:
     if torch.version.cuda is None:  # ROCm calls its devices "cuda" too
         return None
     device = driver.Device(index)
-    major, minor = torch.cuda.get_device_capability(index)
-    capability = 10 * major + minor
+    capability = device.capability
     selection = plugins.select(torch.version.cuda, capability, driver.version())
     if selection.plugin is None:
         if selection.pinned:

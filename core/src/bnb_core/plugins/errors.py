@@ -31,3 +31,6 @@ class Unusable(Exception):
         super().__init__(cause, reason)
         self.cause = cause
         self.reason = reason
+
+    def __str__(self) -> str:
+        return self.reason

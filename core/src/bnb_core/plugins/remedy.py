@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from .advice import OFFERED, install_command, obstacle, recommend
 from .errors import Cause
-from .versions import CudaVersion, plugin_name, rank, toolkit_of
+from .versions import CudaVersion, plugin_name, toolkit_of
 
 PIN_VARIABLE = "BNB_CUDA_VERSION"
 
@@ -36,19 +36,19 @@ def remedy(
     if toolkit := recommend(torch_cuda, capability, driver):
         return _install(toolkit, causes)
     if toolkit := recommend(torch_cuda, capability):
-        blocked = obstacle(toolkit, capability, driver)
-        if toolkit in causes or blocked is None:
+        if causes.get(toolkit) is Cause.DRIVER_TOO_OLD:
             return "Update the NVIDIA driver.", None
         advice, command = _install(toolkit, causes)
-        return f"bnb-{plugin_name(toolkit)} fits, but {blocked.reason}. Update the NVIDIA driver. {advice}", command
+        blocked = obstacle(toolkit, capability, driver)
+        return f"bnb-{plugin_name(toolkit)} fits, but {blocked}. Update the NVIDIA driver first. {advice}", command
     for toolkit in reversed(OFFERED):
         if not obstacle(toolkit, capability, driver):
             name = plugin_name(toolkit)
             command = f"{install_command(name)} && {_set(PIN_VARIABLE, name)}"
             return _run(f"bnb-{name}, of another CUDA major, would run here. Install and pin it", command)
-    if rank(torch_cuda, OFFERED) or capability:
-        return f"No plugin has code for sm_{capability}: use another GPU, or keep to the reference path.", None
-    return "Update the NVIDIA driver.", None
+    if any(not obstacle(toolkit, capability, None) for toolkit in OFFERED):
+        return "The driver is too old for every plugin with code for this GPU. Update the NVIDIA driver.", None
+    return f"No plugin has code for sm_{capability}: use another GPU, or keep to the reference path.", None
 
 
 def _install(toolkit: str, causes: Mapping[str, Cause | None]) -> tuple[str, str]:
@@ -59,7 +59,7 @@ def _install(toolkit: str, causes: Mapping[str, Cause | None]) -> tuple[str, str
         rebuild = f"{_set('BNB_COMPRESS_MODE', 'speed')} && {command}"
         return _run(f"Use a Python with lzma, or build bnb-{name} from source without xz{where}", rebuild)
     if causes.get(toolkit) in (Cause.NO_CODE, Cause.DRIVER_TOO_OLD):
-        return _run(f"Install the default build of bnb-{name}, which would run here{where}", command)
+        return _run(f"Install the default build of bnb-{name}{where}", command)
     return _run(f"{'Reinstall' if toolkit in causes else 'Install'} bnb-{name}{where}", command)
 
 

@@ -1,0 +1,1 @@
+"""`python -m bnb_core doctor`: what is installed, which plugin serves each GPU, and what to do if none does."""

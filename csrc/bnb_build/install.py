@@ -1,0 +1,43 @@
+"""Build the plugin that fits this machine, for its GPUs alone, and install it into this environment."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from bnb_core.doctor.machine import Driver, probe_driver, probe_torch
+from bnb_core.plugins.advice import OFFERED, obstacle
+from bnb_core.plugins.remedy import PIN_VARIABLE
+from bnb_core.plugins.versions import plugin_name, rank, toolkit_of
+
+_WITHOUT_CUDA = "12.8"
+_WITHOUT_GPU = "90"
+
+
+def fitting(torch_cuda: str | None, driver: Driver) -> tuple[str, str]:
+    """The plugin's name and architectures. If none fits, it is the nearest, about which the doctor says why."""
+    pin = toolkit_of(os.environ.get(PIN_VARIABLE, ""))
+    toolkits = [pin] if pin in OFFERED else rank(torch_cuda or _WITHOUT_CUDA, OFFERED) or [_WITHOUT_CUDA]
+
+    def served(toolkit: str) -> list[int]:
+        capabilities = (card.capability for card in driver.cards)
+        return [each for each in capabilities if each and not obstacle(toolkit, each, driver.cuda)]
+
+    toolkit = max(toolkits, key=lambda toolkit: len(served(toolkit)))
+    archs = sorted({OFFERED[toolkit].target_for(capability).arch for capability in served(toolkit)})
+    return plugin_name(toolkit), " ".join(archs) or _WITHOUT_GPU
+
+
+def main() -> int:
+    name, archs = fitting(probe_torch().cuda, probe_driver())
+    os.environ.setdefault("BNB_CUDA_ARCHS", archs)
+    source = Path(__file__).parents[2] / "plugins" / name
+    with tempfile.TemporaryDirectory() as folder:
+        build = [sys.executable, "-m", "build", "--wheel", "--outdir", folder, str(source)]
+        install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--force-reinstall"]
+        return subprocess.call(build) or subprocess.call([*install, *Path(folder).glob("*.whl")])
+
+
+if __name__ == "__main__":
+    sys.exit(main())
