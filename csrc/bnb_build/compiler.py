@@ -49,13 +49,13 @@ def _effort(unit: Unit) -> tuple[bool, int]:
     return not unit.target.is_ptx, len(unit.family.kernels) * sum(map(len, unit.includes.values()))
 
 
-def _path(compiler: Component, unit: Unit) -> Path:
+def cache_path(compiler: Component, unit: Unit) -> Path:
     label = f"{unit.family.name}.{unit.target}.{'ptx' if unit.target.is_ptx else 'cubin'}"
     return cache.path_for(label, compiler.version, *unit.flags, unit.source, *unit.includes, *unit.includes.values())
 
 
 def _cached(compiler: Component, unit: Unit) -> Compiled | None:
-    path = _path(compiler, unit)
+    path = cache_path(compiler, unit)
     image, log = cache.read(path), cache.read(path.with_suffix(".log"))
     return None if image is None or log is None else Compiled(unit, image, log.decode(), path)
 
@@ -63,7 +63,7 @@ def _cached(compiler: Component, unit: Unit) -> Compiled | None:
 def _compile(compiler: Component, unit: Unit) -> tuple[Compiled, float]:
     start = time.perf_counter()
     image, log = nvrtc.compile_unit(compiler.path, unit)
-    path = _path(compiler, unit)
+    path = cache_path(compiler, unit)
     cache.write(path, image)
     cache.write(path.with_suffix(".log"), log.encode())
     return Compiled(unit, image, log, path), time.perf_counter() - start

@@ -14,6 +14,8 @@ from .errors import BuildError
 from .options import Options
 
 _HOST_CODECS = {"none": "stored", "speed": "zlib", "balance": "xz", "size": "xz"}
+# Unpacking stops at the end of the wanted image, so the GPUs that are used most come first in a stream.
+_MOST_USED = (90, 80, 89, 120, 100)
 
 
 def pack(images: Mapping[tuple[str, Target], bytes], options: Options) -> tuple[Manifest, bytes]:
@@ -34,7 +36,7 @@ def pack(images: Mapping[tuple[str, Target], bytes], options: Options) -> tuple[
 
     # A family's cubins resemble each other, so `size` gives them one stream.
     groups: dict[object, list[tuple[str, Target]]] = {}
-    for family, target in images:
+    for family, target in sorted(images, key=lambda key: _place(key[1])):
         groups.setdefault((family, target.is_ptx if mode == "size" else target), []).append((family, target))
     plain = [b"".join(images[key] for key in keys) for keys in groups.values()]
     with ThreadPoolExecutor() as pool:
@@ -50,6 +52,10 @@ def pack(images: Mapping[tuple[str, Target], bytes], options: Options) -> tuple[
             start += len(image)
         offset += len(stream)
     return Manifest(options.support, options.compressor, options.compress_mode, codec, index), b"".join(streams)
+
+
+def _place(target: Target) -> int:
+    return _MOST_USED.index(target.number) if target.number in _MOST_USED else len(_MOST_USED)
 
 
 def _compress(data: bytes, codec: str) -> bytes:

@@ -72,6 +72,8 @@ def _entry(kernel: Kernel, target: Target) -> str:
 
 
 def _declaration(param: Param, target: Target) -> str:
+    if param.type == "TensorMap":
+        return f"const __grid_constant__ TensorMap {param.name}"
     if param.count is None:
         return f"{param.type} {param.name}"
     # Without it, taking the array's address makes every thread copy it to local memory.

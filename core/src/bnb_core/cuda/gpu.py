@@ -53,6 +53,7 @@ class Gpu:
 
 _lock = threading.RLock()
 _gpus: dict[int, Gpu | None] = {}
+_warned: set[str] = set()
 
 
 def gpu_for(tensor: Tensor) -> Gpu | None:
@@ -76,6 +77,8 @@ def _open(index: int) -> Gpu | None:
     if selection.plugin is None:
         if selection.pinned:
             raise plugins.PluginError(selection.problem)
-        warnings.warn(selection.problem, plugins.PluginWarning, stacklevel=2)
+        if selection.problem not in _warned:
+            warnings.warn(selection.problem, plugins.PluginWarning, stacklevel=2)
+            _warned.add(selection.problem)
         return None
     return Gpu(index, device, capability, selection.plugin)

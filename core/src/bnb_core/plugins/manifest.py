@@ -11,7 +11,7 @@ from typing import Any
 from .._version import __version__
 from .errors import Cause, Unusable
 from .library import Image
-from .support import Support
+from .support import Support, targets_of
 from .table import KERNELS
 
 MANIFEST_FILE = "manifest.json"
@@ -62,8 +62,8 @@ class Manifest:
                 )
             support = Support(**{**fields["support"], "archs": tuple(fields["support"]["archs"])})
             images = {
-                target: {family: Image(**image) for family, image in families.items()}
-                for target, families in fields["images"].items()
+                target: {family: Image(**image) for family, image in fields["images"][target].items()}
+                for target in map(str, targets_of(support.archs))
             }
             return cls(support, fields["compressor"], fields["compress_mode"], fields["codec"], images)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:

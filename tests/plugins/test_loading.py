@@ -1,0 +1,134 @@
+"""From a tensor to a launch, against a mock driver."""
+
+import struct
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from bnb_core.cuda import gpu, launcher
+from bnb_core.cuda.driver import DriverError
+from bnb_core.cuda.gpu import gpu_for
+from bnb_core.plugins import PluginError, PluginWarning
+from plugins.fakes import image_of
+from plugins.mock_driver import Launch, MockDriver
+
+KERNEL = "quantize_8bit_f32"
+ARGUMENTS = (0x1000, 0x2000, 0x3000, 1 << 33, 6, 0x4000, 0)
+STREAM = 0x7F00_0000_0000
+
+
+def on(index):
+    return SimpleNamespace(is_cuda=True, get_device=lambda: index)
+
+
+@pytest.fixture(autouse=True)
+def _torch_with_cuda(monkeypatch, site, mock_driver):
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    monkeypatch.setattr(gpu, "_gpus", {})
+    monkeypatch.setattr(gpu, "_warned", set())
+    monkeypatch.setattr(launcher, "_current_device", lambda: 0)
+    monkeypatch.setattr(launcher, "_current_stream", lambda index: STREAM + index)
+
+
+def launch(index=0, **options):
+    gpu_for(on(index)).kernel(KERNEL)((4, 3, 2), 512, 64, *ARGUMENTS, **options)
+
+
+def test_gpu_without_a_plugin_warns_once(mock_driver):
+    mock_driver.capabilities = [90, 90]
+    with pytest.warns(PluginWarning, match=r"No plugin is installed.*pip install .*cu128") as caught:
+        assert [gpu_for(on(index)) for index in (0, 0, 1, 0)] == [None] * 4
+    assert len(caught) == 1
+
+
+def test_rocm_uses_the_reference_silently(monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", None)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert gpu_for(on(0)) is None
+
+
+@pytest.mark.parametrize(("pin", "words"), [("twelve", "not a CUDA version"), ("126", "not installed")])
+def test_unmet_pin_raises_every_time_and_spares_the_cpu(install, monkeypatch, pin, words):
+    install("12.8")
+    monkeypatch.setenv("BNB_CUDA_VERSION", pin)
+    for _ in range(2):
+        with pytest.raises(PluginError, match=words):
+            gpu_for(on(0))
+    assert gpu_for(torch.zeros(1)) is None
+
+
+def test_each_gpu_gets_the_plugin_that_it_can_run(install, mock_driver):
+    install("12.6")
+    install("12.8")
+    mock_driver.capabilities = [90, 61]
+    found = [gpu_for(on(index)) for index in range(2)]
+    assert [(each.plugin.name, each.starts_early) for each in found] == [("cu128", True), ("cu126", False)]
+
+
+def test_family_loads_once_on_first_use(install, mock_driver):
+    install("12.8")
+    found = gpu_for(on(0))
+    assert mock_driver.images == []
+    with ThreadPoolExecutor(8) as pool:
+        launchers = set(pool.map(found.kernel, [KERNEL, "quantize_4bit_f16"] * 8))
+    assert len(launchers) == 2
+    assert mock_driver.images == [image_of("quantize", "sm_90a")]
+
+
+@pytest.mark.parametrize("early", [False, True])
+def test_launch_from_a_thread_without_a_context(install, mock_driver, early):
+    install("12.8")
+    launch(early=early)
+    arguments = struct.pack("@QQQqiQQ", *ARGUMENTS)
+    assert mock_driver.launches == [Launch(KERNEL, 1, (4, 3, 2, 512, 1, 1, 64), STREAM, early, arguments)]
+    assert mock_driver.contexts == [1]
+
+
+def test_launch_on_another_device_leaves_the_current_one(install, mock_driver):
+    install("12.8")
+    mock_driver.capabilities = [90, 90]
+    launch(0)
+    launch(1)
+    assert [(each.context, each.stream) for each in mock_driver.launches] == [(1, STREAM), (2, STREAM + 1)]
+    assert mock_driver.contexts == [1]
+
+
+def test_launch_on_a_driver_without_launch_attributes(install, mock_driver, monkeypatch):
+    install("12.8")
+    launch()
+    monkeypatch.delattr(MockDriver, "_cuLaunchKernelEx")
+    gpu._gpus.clear()
+    launch()
+    assert mock_driver.launches[0] == mock_driver.launches[1]
+
+
+def test_failed_launch_names_the_kernel(install, mock_driver):
+    install("12.8")
+    mock_driver.refusals["cuLaunchKernelEx"] = 701
+    with pytest.raises(DriverError, match=f"Launching {KERNEL} failed with status 701"):
+        launch()
+
+
+@pytest.mark.parametrize(
+    ("call", "status", "error", "fix"),
+    [
+        pytest.param("cuModuleLoadData", 200, PluginError, "reinstall the plugin: pip install", id="invalid-image"),
+        pytest.param("cuModuleLoadData", 222, PluginError, "driver to one for CUDA 12.8", id="ptx-too-new"),
+        pytest.param("cuModuleLoadData", 700, PluginError, "earlier CUDA error", id="broken-context"),
+        pytest.param("cuModuleLoadData", 2, torch.cuda.OutOfMemoryError, "empty_cache", id="out-of-memory"),
+        pytest.param("cuModuleGetFunction", 500, PluginError, "reinstall the plugin", id="no-such-kernel"),
+    ],
+)
+def test_refused_module_gives_cause_and_fix_and_can_be_retried(install, mock_driver, call, status, error, fix):
+    install("12.8")
+    mock_driver.refusals[call] = status
+    with pytest.raises(error, match=f"quantize kernels of bnb-cu128: {call} failed with status {status}.*{fix}"):
+        launch()
+    assert mock_driver.contexts == []
+    mock_driver.refusals.clear()
+    launch()
+    assert len(mock_driver.launches) == 1

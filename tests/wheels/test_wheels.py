@@ -1,0 +1,189 @@
+"""Real wheels, compiled by each plugin's own toolkit and installed outside the checkout.
+
+Every build here is for the same architectures, so the build cache compiles each unit once.
+"""
+
+import json
+import os
+import re
+import shutil
+import struct
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from bnb_build.options import COMPRESS_MODES, Options
+from bnb_build.packing import pack
+from bnb_core import __version__
+from bnb_core.plugins.library import LIBRARY_FILE, unpack
+from bnb_core.plugins.manifest import MANIFEST_FILE, Manifest
+from bnb_core.plugins.support import Target, targets_of
+from bnb_core.plugins.table import FAMILIES
+from wheels.project import PLUGINS, ROOT, hook_config
+
+pytestmark = pytest.mark.wheels
+
+# The settings of the shell that started the tests must not reach the builds.
+ENVIRONMENT = {
+    name: value
+    for name, value in os.environ.items()
+    if name == "BNB_BUILD_CACHE" or not name.startswith(("BNB_", "PYTHONPATH", "MAKE"))
+}
+
+
+def run(*command, cwd, status=0, **variables):
+    result = subprocess.run(command, cwd=cwd, env=ENVIRONMENT | variables, capture_output=True, text=True)
+    assert result.returncode == status, result.stdout + result.stderr
+    return result
+
+
+def archs_of(plugin):
+    offered = hook_config(plugin)["archs"]
+    return f"{offered[0]} 90 {offered[-1]}"
+
+
+def wheel_of(folder, name):
+    return folder / f"bnb_{name}-{__version__}-py3-none-any.whl"
+
+
+def read(wheel, plugin):
+    """A wheel's manifest, and its images by family and target."""
+    with zipfile.ZipFile(wheel) as archive:
+        library = archive.read(f"bnb_{plugin}/{LIBRARY_FILE}")
+        manifest = Manifest.loads(archive.read(f"bnb_{plugin}/{MANIFEST_FILE}"), library)
+    return manifest, {
+        (family, target): unpack(library, manifest.codec, image)
+        for target in targets_of(manifest.support.archs)
+        for family, image in manifest.images[str(target)].items()
+    }
+
+
+class Environment:
+    """A virtual environment without torch, far from the checkout."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.python = folder / "bin" / "python"
+        run(sys.executable, "-m", "venv", "--without-pip", folder, cwd=folder.parent)
+        self.pip("install", "importlib-metadata", "packaging")
+
+    def pip(self, *arguments, **variables):
+        return run(sys.executable, "-m", "pip", "--python", self.python, *arguments, cwd=self.folder, **variables)
+
+    def doctor(self, torch_cuda, status=0):
+        machine = "--torch-cuda", torch_cuda, "--arch", "sm_90", "--driver", "13.0"
+        result = run(self.python, "-m", "bnb_core", "doctor", "--json", *machine, cwd=self.folder, status=status)
+        return json.loads(result.stdout)
+
+
+@pytest.fixture
+def environment(tmp_path):
+    return Environment(tmp_path / "venv")
+
+
+@pytest.fixture(scope="module")
+def dist(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    make = "make", f"PYTHON={sys.executable}", f"VENV={tmp_path_factory.mktemp('venv')}", f"DIST={folder}"
+    run(*make, "wheel-core", cwd=ROOT)
+    for plugin in PLUGINS:
+        run(*make, f"wheel-{plugin}", cwd=ROOT, BNB_CUDA_ARCHS=archs_of(plugin))
+    return folder
+
+
+@pytest.mark.parametrize("plugin", PLUGINS)
+def test_plugin_holds_every_kernel_from_its_own_toolkit(dist, plugin):
+    manifest, images = read(wheel_of(dist, plugin), plugin)
+    targets = targets_of(manifest.support.archs)
+    assert {target.number for target in targets} == {Target(arch).number for arch in archs_of(plugin).split()}
+    assert images.keys() == {
+        (name, target) for name, family in FAMILIES.items() for target in targets if family.builds_for(target.arch)
+    }
+    for (family, target), image in images.items():
+        if target.is_ptx:
+            assert f"release {hook_config(plugin)['toolkit']},".encode() in image
+            assert image.endswith(b"\0")
+            found = re.findall(rb"\.entry (\w+)", image)
+        else:
+            assert image.startswith(b"\x7fELF")
+            # The ELF flags give the architecture in their lowest byte, or in the next from ABI version 8.
+            assert image[48 + (image[8] >= 8)] == target.number
+            found = re.findall(rb"\0\.text\.(\w+)", image)
+        assert {name.decode() for name in found} == {kernel.name for kernel in FAMILIES[family].kernels}
+
+
+def test_wheels_share_no_file_and_pin_the_core(dist):
+    names = []
+    for name in "core", *PLUGINS:
+        with zipfile.ZipFile(wheel_of(dist, name)) as archive:
+            names += archive.namelist()
+            metadata = archive.read(f"bnb_{name}-{__version__}.dist-info/METADATA").decode()
+            assert any(path.endswith("/LICENSE") for path in archive.namelist())
+        assert name == "core" or re.findall("Requires-Dist: (.*)", metadata) == [f"bnb-core=={__version__}"]
+    assert len(names) == len(set(names))
+
+
+def test_install_from_dist_and_remove_one(dist, environment):
+    names = [f"bnb-{name}" for name in ("core", *PLUGINS)]
+    environment.pip("install", "--no-deps", "--no-index", "--find-links", dist, *names)
+    toolkits = {plugin: hook_config(plugin)["toolkit"] for plugin in PLUGINS}
+    assert {environment.doctor(toolkit)["selected"]: toolkit for toolkit in toolkits.values()} == toolkits
+
+    environment.pip("uninstall", "--yes", "bnb-cu128")
+    assert environment.doctor(toolkits.pop("cu128"))["selected"] == "cu126"
+    assert {environment.doctor(toolkit)["selected"]: toolkit for toolkit in toolkits.values()} == toolkits
+
+
+def test_the_doctors_fix_works(dist, environment):
+    environment.pip("install", "--no-deps", wheel_of(dist, "core"))
+    for _ in "missing", "truncated":
+        environment.pip(*environment.doctor("13.0", status=1)["fix"].split()[1:])
+        assert environment.doctor("13.0")["selected"] == "cu130"
+        next(environment.folder.glob(f"lib/*/site-packages/bnb_cu130/{LIBRARY_FILE}")).write_bytes(b"")
+
+
+def test_install_from_sdists(dist, environment, tmp_path):
+    for source in "core", "plugins/cu128":
+        run(sys.executable, "-m", "build", "--sdist", "--outdir", tmp_path, source, cwd=ROOT)
+    sdists = tmp_path.glob("*.tar.gz")
+    options = {"BNB_CUDA_ARCHS": archs_of("cu128"), "BNB_COMPRESSOR": "toolkit"}
+    result = environment.pip("install", "--no-deps", "--no-cache-dir", "--verbose", *sdists, **options)
+    assert " 0 units to compile" in result.stdout + result.stderr
+    assert environment.doctor("12.9")["selected"] == "cu128"
+    manifest = json.loads(next(environment.folder.glob(f"lib/*/site-packages/bnb_cu128/{MANIFEST_FILE}")).read_text())
+    assert (manifest["compressor"], manifest["support"]["lowest_driver"]) == ("toolkit", 550)
+
+
+def test_install_from_git(dist, environment, tmp_path):
+    clone = tmp_path / "clone"
+    for part in "core", "csrc", "plugins":
+        shutil.copytree(ROOT / part, clone / part, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy(ROOT / "LICENSE", clone)
+    git = "git", "-c", "user.name=Test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"
+    for arguments in ["init"], ["add", "."], ["commit", "--no-verify", "--message=Copy"]:
+        run(*git, *arguments, cwd=clone)
+    environment.pip("install", "--no-deps", f"git+{clone.as_uri()}#subdirectory=core")
+    fix = [word.strip("'") for word in environment.doctor("13.0", status=1)["fix"].split()]
+    assert fix[-1].startswith(f"git+{clone.as_uri()}@")
+    environment.pip(*fix[1:], "--no-cache-dir", BNB_CUDA_ARCHS=archs_of("cu130"))
+    assert environment.doctor("13.0")["selected"] == "cu130"
+
+
+@pytest.mark.parametrize("compressor", ["host", "toolkit"])
+def test_modes_shrink_real_kernels_in_order(dist, compressor):
+    manifest, images = read(wheel_of(dist, "cu128"), "cu128")
+    images = {key: image for key, image in images.items() if key[0] == "dequantize"}
+    sizes = []
+    for mode in COMPRESS_MODES:
+        packed, library = pack(images, Options(manifest.support, compressor, mode))
+        sizes.append(len(library))
+        for (family, target), image in images.items():
+            unpacked = unpack(library, packed.codec, packed.images[str(target)][family])
+            if compressor == "host":
+                assert unpacked == image
+            else:
+                magic, _, header, body = struct.unpack_from("<IHHQ", unpacked)
+                assert (magic, header + body) == (0xBA55ED50, len(unpacked))
+    assert sizes == sorted(set(sizes), reverse=True)
