@@ -32,14 +32,26 @@ struct Scales {
     return {absmax[block >> group_shift], codes ? codes[block] : 0u};
   }
 
+  // Predicated, so that it does not split the caller's loop into branches. What is not fetched stays as it was.
+  DEVICE void fetch_if(bool wanted, u32 block, Stored& stored) const {
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.f32 %0, [%1];}"
+                 : "+f"(stored.absmax)
+                 : "l"(absmax + (block >> group_shift)), "r"(u32(wanted)));
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.L2::128B.u8 %0, [%1];}"
+                 : "+r"(stored.code)
+                 : "l"(codes + block), "r"(u32(wanted && codes)));
+  }
+
   DEVICE void prefetch(u32 block) const {
     if (codes) prefetch_to_l2(codes + block);
     prefetch_to_l2(absmax + (block >> group_shift));
   }
 
   // The stored format rounds the product before the sum, so this must not become an FMA.
+  static DEVICE f32 combine(f32 entry, f32 absmax, f32 offset) { return __fadd_rn(__fmul_rn(entry, absmax), offset); }
+
   DEVICE f32 decode(Stored stored, f32 offset) const {
-    return codes ? __fadd_rn(__fmul_rn(book[stored.code], stored.absmax), offset) : stored.absmax;
+    return codes ? combine(book[stored.code], stored.absmax, offset) : stored.absmax;
   }
 };
 

@@ -5,6 +5,8 @@ import struct
 import threading
 from dataclasses import dataclass
 
+from bnb_core.plugins.table import KERNELS
+
 INVALID_CONTEXT = 201
 
 
@@ -15,7 +17,7 @@ class Launch:
     geometry: tuple[int, ...]
     stream: int
     attributes: int
-    arguments: bytes
+    arguments: tuple
 
 
 class MockDriver:
@@ -100,15 +102,19 @@ class MockDriver:
 
     def _cuLaunchKernelEx(self, config, function, parameters, extra):
         *geometry, stream, _, attributes = struct.unpack_from("@7IQQI", config)
-        return self._launch(function, geometry, stream, attributes, extra)
+        return self._launch(function, geometry, stream, attributes, parameters)
 
     def _cuLaunchKernel(self, function, *args):
-        *geometry, stream, _, extra = args
-        return self._launch(function, geometry, stream.value, 0, extra)
+        *geometry, stream, parameters, _ = args
+        return self._launch(function, geometry, stream.value, 0, parameters)
 
-    def _launch(self, function, geometry, stream, attributes, extra):
+    def _launch(self, function, geometry, stream, attributes, parameters):
         if not self.contexts:
             return INVALID_CONTEXT
-        arguments = ctypes.string_at(extra[1], ctypes.c_size_t.from_address(extra[3]).value)
         kernel = self._kernels[function.value - 1]
+        codes = [param.struct_code for param in KERNELS[kernel][1].params]
+        arguments = tuple(
+            struct.unpack(code, ctypes.string_at(address, struct.calcsize(code)))[0]
+            for code, address in zip(codes, parameters, strict=True)
+        )
         self.launches.append(Launch(kernel, self.contexts[-1], tuple(geometry), stream, attributes, arguments))

@@ -1,6 +1,5 @@
 """From a tensor to a launch, against a mock driver."""
 
-import struct
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -83,8 +82,7 @@ def test_family_loads_once_on_first_use(install, mock_driver):
 def test_launch_from_a_thread_without_a_context(install, mock_driver, early):
     install("12.8")
     launch(early=early)
-    arguments = struct.pack("@QQQqiQQ", *ARGUMENTS)
-    assert mock_driver.launches == [Launch(KERNEL, 1, (4, 3, 2, 512, 1, 1, 64), STREAM, early, arguments)]
+    assert mock_driver.launches == [Launch(KERNEL, 1, (4, 3, 2, 512, 1, 1, 64), STREAM, early, ARGUMENTS)]
     assert mock_driver.contexts == [1]
 
 

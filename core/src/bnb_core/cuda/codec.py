@@ -59,7 +59,9 @@ def quantize_8bit(
     codes = x.new_empty(x.shape, dtype=torch.uint8)
     offset_pointer = 0 if offset is None else offset.data_ptr()
     # Each CTA first builds a search table, so there are only as many as fit at once.
-    return _quantize(gpu, "quantize_8bit", x, codes, blocksize, 2 * gpu.multiprocessors, book.data_ptr(), offset_pointer)
+    return _quantize(
+        gpu, "quantize_8bit", x, codes, blocksize, 2 * gpu.multiprocessors, book.data_ptr(), offset_pointer
+    )
 
 
 def _dequantize(gpu: Gpu, kernel: str, codes: Tensor, out: Tensor, *args: int | bytes) -> None:

@@ -12,14 +12,11 @@ from ..plugins.table import Kernel
 from . import driver
 
 # CUlaunchConfig: grid, block, shared bytes, stream, attributes and their count. The kernel's
-# arguments follow it in one buffer, at an offset that suits their alignment.
+# arguments follow it in the same buffer, so that one call packs both.
 _CONFIG = "@7IQQI0Q"
-_ARGUMENTS_OFFSET = struct.calcsize(_CONFIG)
 # A CUlaunchAttribute that sets CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION.
 _EARLY_START = (ctypes.c_uint64 * 9)(6, 1)
 _EARLY_START_ADDRESS = ctypes.addressof(_EARLY_START)
-# Markers in the `extra` list of a launch.
-_BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0
 
 _current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 _current_stream: Callable[[int], int] = getattr(
@@ -28,14 +25,11 @@ _current_stream: Callable[[int], int] = getattr(
 
 
 class _ThreadBuffer(threading.local):
-    """Launch configuration and arguments. The driver copies them, so a thread needs only one."""
+    """Launch configuration and arguments, and where each argument lies. The driver copies them at the launch."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, offsets: list[int]) -> None:
         buffer = (ctypes.c_uint64 * -(-size // 8))()
-        self._length = ctypes.c_size_t(size - _ARGUMENTS_OFFSET)
-        arguments = ctypes.addressof(buffer) + _ARGUMENTS_OFFSET
-        extra = (c_void_p * 5)(_BUFFER_POINTER, arguments, _BUFFER_SIZE, ctypes.addressof(self._length), _END)
-        self.parts = buffer, extra
+        self.parts = buffer, (c_void_p * len(offsets))(*(ctypes.addressof(buffer) + offset for offset in offsets))
 
 
 def _launch_without_attributes(config: ctypes.Array[ctypes.c_uint64], function: c_void_p, *arguments: object) -> int:
@@ -48,13 +42,17 @@ class Launcher:
     """A loaded kernel of one device."""
 
     def __init__(self, kernel: Kernel, function: c_void_p, device: driver.Device, index: int) -> None:
-        layout = struct.Struct(_CONFIG + "".join(param.struct_code for param in kernel.params))
+        codes, offsets = _CONFIG, []
+        for param in kernel.params:
+            codes += param.struct_code
+            offsets.append(struct.calcsize(codes) - struct.calcsize(param.struct_code))
+        layout = struct.Struct(codes)
         self._name = kernel.name
         self._function = function
         self._device = device
         self._index = index
         self._pack = layout.pack_into
-        self._buffer = _ThreadBuffer(layout.size)
+        self._buffer = _ThreadBuffer(layout.size, offsets)
         self._launch: Callable[..., int] = getattr(driver.library(), "cuLaunchKernelEx", _launch_without_attributes)
 
     def __call__(
@@ -65,16 +63,16 @@ class Launcher:
         `early` lets the kernel start before the stream's previous kernel has ended. It needs
         `Gpu.starts_early`, and a kernel that calls `wait_for_previous_kernel`.
         """
-        buffer, extra = self._buffer.parts
+        buffer, arguments = self._buffer.parts
         index = self._index
         stream = _current_stream(index)
         self._pack(buffer, 0, *grid, threads, 1, 1, shared_bytes, stream, _EARLY_START_ADDRESS, early, *args)
         if _current_device() == index:
-            if not self._launch(buffer, self._function, None, extra):
+            if not self._launch(buffer, self._function, arguments, None):
                 return
             # Nothing was launched. The usual cause is a thread that has no context yet.
             self._device.adopt_thread()
         with self._device.current():
-            status = self._launch(buffer, self._function, None, extra)
+            status = self._launch(buffer, self._function, arguments, None)
         if status:
             raise driver.DriverError(f"Launching {self._name}", status)

@@ -18,7 +18,7 @@ _DECLARATION = re.compile(r"(?P<type>.+?) (?P<name>\w+)(\[(?P<count>\d+)\])?")
 
 @dataclass(frozen=True)
 class Param:
-    """A kernel parameter: a pointer, a scalar, or `count` scalars passed by value as an `Array`."""
+    """A kernel parameter: a pointer, a scalar, a `TensorMap`, or `count` scalars passed by value as an `Array`."""
 
     type: str
     name: str
@@ -34,7 +34,9 @@ class Param:
 
     @property
     def struct_code(self) -> str:
-        """How `struct` packs it in native mode. An array is given as bytes."""
+        """How `struct` packs it in native mode. An array or a tensor map is given as bytes."""
+        if self.type == "TensorMap":
+            return "0Q128s"
         code = "Q" if self.type.endswith("*") else _STRUCT_CODES[self.type]
         # A zero count aligns the bytes that follow without taking a value.
         return code if self.count is None else f"0{code}{self.count * struct.calcsize(code)}s"

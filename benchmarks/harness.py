@@ -1,0 +1,121 @@
+"""What the benchmarks share: timers, tables, and running bitsandbytes in a process of its own."""
+
+import argparse
+import importlib
+import itertools
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+
+# Rotating through this many bytes of distinct weights keeps the L2 cache cold.
+ROTATION_BYTES = 256 << 20
+_RESULT_MARK = "benchmark result: "
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    result = argparse.ArgumentParser(description=description)
+    result.add_argument(
+        "--upstream",
+        metavar="DIR",
+        help="compare with the bitsandbytes in DIR (pip install --no-deps --target DIR bitsandbytes==0.50.2)",
+    )
+    result.add_argument("--worker", help=argparse.SUPPRESS)
+    return result
+
+
+def in_own_process(library: str, upstream: str | None = None, *arguments: str) -> Any:
+    """Run this script again as a worker for `library`, with `upstream` first on its path. Returns its result."""
+    path = os.pathsep.join(filter(None, [upstream, os.environ.get("PYTHONPATH")]))
+    command = [sys.executable, *sys.argv, *arguments, "--worker", library]
+    output = subprocess.run(
+        command, env={**os.environ, "PYTHONPATH": path}, stdout=subprocess.PIPE, text=True, check=True
+    )
+    return json.loads(output.stdout.rpartition(_RESULT_MARK)[2])
+
+
+def finish_worker(result: Any) -> None:
+    """Hand a worker's result to the script that started it."""
+    print(_RESULT_MARK + json.dumps(result))
+    sys.exit()
+
+
+def measure_both(options: argparse.Namespace, measure: Callable[[ModuleType], Any]) -> tuple[Any, Any]:
+    """`measure(bnb_core)`, and `measure(bitsandbytes)` in its own process (None without --upstream).
+
+    Results must be JSON data.
+    """
+    if options.worker:
+        finish_worker(measure(importlib.import_module(options.worker)))
+    theirs = in_own_process("bitsandbytes", options.upstream) if options.upstream else None
+    return measure(importlib.import_module("bnb_core")), theirs
+
+
+def copies_for_cold_cache(bytes_each: int) -> int:
+    return max(2, -(-ROTATION_BYTES // bytes_each))
+
+
+def gpu_time(calls: Sequence[Callable[[], object]], replays: int = 9) -> float:
+    """Median microseconds per call, from replays of one CUDA graph that holds all of `calls`."""
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    graph = torch.cuda.CUDAGraph()
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
+    with torch.cuda.stream(stream):
+        calls[0]()
+        graph.capture_begin()
+        for call in calls:
+            call()
+        graph.capture_end()
+        graph.replay()
+        events[0].record()
+        for event in events[1:]:
+            graph.replay()
+            event.record()
+    stream.synchronize()
+    return statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(events)) * 1e3 / len(calls)
+
+
+def _clock(call: Callable[[], object], calls: int, rounds: int, wait: bool) -> float:
+    times = []
+    for _ in range(rounds + 1):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        if wait:
+            torch.cuda.synchronize()
+        times.append((time.perf_counter() - start) * 1e6 / calls)
+    return statistics.median(times[1:])
+
+
+def wall_time(call: Callable[[], object], calls: int = 20, rounds: int = 5) -> float:
+    """Median microseconds per eager call, until the GPU has finished. One round warms up."""
+    return _clock(call, calls, rounds, wait=True)
+
+
+def host_time(call: Callable[[], object], calls: int = 200, rounds: int = 9) -> float:
+    """Median microseconds that the host spends per call, without waiting for the GPU."""
+    return _clock(call, calls, rounds, wait=False)
+
+
+def relative_error(result: torch.Tensor, exact: torch.Tensor) -> float:
+    return float((result.double() - exact.double()).norm() / exact.double().norm())
+
+
+def card() -> str:
+    return f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print a Markdown table."""
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |")
+    print(flush=True)

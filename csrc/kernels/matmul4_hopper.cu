@@ -1,0 +1,163 @@
+// The tensor-core 4-bit product for sm_90a: one extra warp drives the tensor copy engine, so the
+// others only multiply, each at its own pace. See matmul4_tile.cuh for its contract.
+//
+// Launch   32 * (row_warps << k_shift) + 32 threads; up to 32 stages; three buffers of scales.
+// Needs    k % 128 == 0. The maps see x as [k / 64][m][64] and packed as [k / 128][n][64], and
+//          their boxes are the planes of one stage.
+#include "matmul4_mma.cuh"
+#include "matmul4_scales.cuh"
+#include "matmul4_wgmma.cuh"
+#include "tma.cuh"
+
+namespace bnb {
+
+// One barrier says that a stage's scales are decoded; then each slot has a pair, `full` and `empty`.
+DEVICE u32 scaled_barrier() { return shared_at(kBarriersOffset); }
+DEVICE u32 full_barrier(int slot) { return shared_at(kBarriersOffset + 16 + 16 * slot); }
+DEVICE u32 empty_barrier(int slot) { return full_barrier(slot) + 8; }
+
+// Walks the ring of slots.
+struct Cursor {
+  int index = 0;
+  u32 parity = 0;
+
+  DEVICE void advance(int stages, int steps = 1) {
+    index += steps;
+    parity ^= index == stages;
+    index = index == stages ? 0 : index;
+  }
+};
+
+template <typename Tile>
+struct TensorProducer {
+  const Tile& tile;
+  const TensorMap& x;
+  const TensorMap& packed;
+  Cursor cursor{};
+  int copied = 0;
+
+  // Fills the ring. One thread calls this, and then `refill`.
+  DEVICE void begin() {
+    const int ring_k = min(tile.length, tile.g.stages * tile.stage_k);
+    // Until the previous kernel has ended, only L2 and our own shared memory may be touched.
+    prefetch_map(x);
+    if (!(tile.g.flags & 4)) {
+#pragma unroll 1
+    for (int at = 0; at < min(tile.length, ring_k + (tile.g.flags >> 4) * tile.stage_k); at += tile.stage_k) prefetch_box(packed, tile.first_row, (tile.first_k + at) / kWarpK);
+    } else prefetch_map(packed);
+    init_barrier(scaled_barrier(), tile.multiplying_warps);
+#pragma unroll 1
+    for (int slot = 0; slot < tile.g.stages; ++slot) {
+      init_barrier(full_barrier(slot), 1);
+      init_barrier(empty_barrier(slot), tile.multiplying_warps);
+    }
+    publish_barriers();
+    wait_for_previous_kernel();
+#pragma unroll 1
+    while (copied < ring_k) copy_next();
+  }
+
+  DEVICE void refill() {
+#pragma unroll 1
+    while (copied < tile.length) {
+      wait_for_phase(empty_barrier(cursor.index), cursor.parity ^ 1);
+      copy_next();
+    }
+  }
+
+  DEVICE void copy_next() {
+    const u32 slot = shared_at(kSlotsOffset + cursor.index * tile.g.slot_bytes), full = full_barrier(cursor.index);
+    const u32 at = tile.first_k + copied;
+    arrive_expecting(full, (tile.g.w_plane + 2 * tile.g.x_plane) << tile.g.k_shift);
+    copy_box(slot, packed, tile.first_row, at / kWarpK, full);
+    copy_box(slot + tile.g.x_offset, x, tile.first_token, at / 64, full);
+    copied += tile.stage_k;
+    cursor.advance(tile.g.stages);
+  }
+};
+
+// The multiplying warps decode the scales together, a stage ahead. So they may drift apart by one
+// stage, which is why there are three buffers.
+template <typename Tile>
+struct TensorFeed {
+  const Tile& tile;
+  ScaleStream<Tile> scale_stream{tile};
+  // Shared addresses of the acquired stage.
+  u32 slot = 0, scales = 0;
+  u32 next_scales = shared_at(tile.g.scales_offset), scaled_parity = 0;
+  Cursor acquired{}, released{};
+
+  DEVICE void arrive_as_warp(u32 barrier, bool wanted = true) const {
+    __syncwarp();
+    arrive_if(wanted && tile.lane == 0, barrier);
+  }
+
+  DEVICE void decode_next_scales() {
+    scale_stream.advance(next_scales);
+    arrive_as_warp(scaled_barrier());
+  }
+
+  DEVICE void acquire() {
+    wait_for_phase(scaled_barrier(), scaled_parity);
+    scaled_parity ^= 1;
+    const u32 first = shared_at(tile.g.scales_offset), bytes = tile.g.scale_plane << tile.g.k_shift;
+    scales = next_scales;
+    next_scales = scales == first + 2 * bytes ? first : scales + bytes;
+    decode_next_scales();
+
+    slot = shared_at(kSlotsOffset + acquired.index * tile.g.slot_bytes);
+    wait_for_phase(full_barrier(acquired.index), acquired.parity);
+    acquired.advance(tile.g.stages);
+  }
+
+  // Gives back the oldest slot that this warp holds.
+  DEVICE void release(bool holds_one = true) {
+    arrive_as_warp(empty_barrier(released.index), holds_one);
+    released.advance(tile.g.stages, holds_one);
+  }
+};
+
+template <template <typename> class Multiplier, typename Tile>
+DEVICE void multiply_tile(const Tile& tile, const TensorMap& x, const TensorMap& packed) {
+  const bool produces = threadIdx.x == kWarp * tile.multiplying_warps;
+  const bool multiplies = tile.warp < tile.multiplying_warps;
+  TensorProducer<Tile> producer{tile, x, packed};
+  TensorFeed<Tile> feed{tile};
+  const Multiplier<Tile> multiplier{tile};
+  typename Tile::Sums sums = {};
+
+  if (multiplies) {
+    if (!(tile.g.flags & 4)) feed.scale_stream.prefetch();
+    tile.build_pair_table();
+    wait_for_previous_kernel();
+    if ((tile.g.flags & 3) == 0) admit_next_kernel();
+    feed.scale_stream.begin();
+    wait_for_copies<0>();
+  } else {
+    if (produces) producer.begin();
+    __syncwarp();
+    if ((tile.g.flags & 3) == 0) admit_next_kernel();
+  }
+  __syncthreads();
+
+  if (multiplies) {
+    feed.decode_next_scales();
+    multiplier.multiply(feed, sums);
+  } else {
+    if (produces) producer.refill();
+    __syncwarp();
+  }
+  tile.finish(sums);
+}
+
+template <typename T, int kTokens, int kGranule>
+DEVICE void matmul4_tma(const TensorMap& x, const TensorMap& packed, TILE_PARAMS) {
+  multiply_tile<MmaMultiplier>(Tile<T, kTokens, kGranule, 1>{TILE_ARGS}, x, packed);
+}
+
+template <typename T, int kTokens, int kGranule>
+DEVICE void matmul4_wgmma(const TensorMap& x, const TensorMap& packed, TILE_PARAMS) {
+  multiply_tile<WgmmaMultiplier>(Tile<T, kTokens, kGranule, 4>{TILE_ARGS}, x, packed);
+}
+
+}  // namespace bnb

@@ -1,0 +1,150 @@
+// The tensor-core 4-bit product for every GPU from sm_80 on: all warps copy with cp.async, and
+// multiply with mma.sync. See matmul4_tile.cuh for its contract.
+//
+// Launch   32 * row_warps << k_shift threads; 2 to 5 stages; two buffers of scales.
+#include "matmul4_mma.cuh"
+#include "matmul4_scales.cuh"
+
+namespace bnb {
+
+// Waits until at most `pending` (up to 4) groups of copies are unfinished.
+DEVICE void wait_for_copies(int pending) {
+  if (pending < 2) {
+    pending == 0 ? wait_for_copies<0>() : wait_for_copies<1>();
+  } else {
+    pending == 2 ? wait_for_copies<2>() : wait_for_copies<3>();
+  }
+}
+
+// In both streams, a thread keeps one 16-byte column of every stage and steps down its rows.
+
+template <typename Tile>
+struct WeightStream {
+  static constexpr int kSweeps = Tile::kWarpRows / 8;
+  const Tile& tile;
+  const u8* from[kSweeps];
+  int end[kSweeps];  // the first `at` from which this thread has nothing to copy
+  u32 to;
+
+  DEVICE WeightStream(const Tile& tile, const u8* packed) : tile(tile) {
+    const int row = threadIdx.x >> (2 + tile.g.k_shift), column = 32 * threadIdx.x & (tile.stage_k - 1);
+    to = pinned(column / kWarpK * tile.g.w_plane + swizzle_weights(row * 64 + column % kWarpK / 2));
+#pragma unroll
+    for (int sweep = 0; sweep < kSweeps; ++sweep) {
+      const int mine = row + sweep * 8 * tile.g.row_warps;
+      from[sweep] = packed + (u64(u32(tile.first_row + mine)) * u32(tile.k) + u32(tile.first_k + column)) / 2;
+      end[sweep] = pinned(mine < tile.rows ? tile.length - column : 0);
+    }
+  }
+
+  DEVICE void prefetch(int at) const {
+#pragma unroll
+    for (int sweep = 0; sweep < kSweeps; ++sweep) {
+      if (threadIdx.x % 4 == 0 && at < end[sweep]) prefetch_to_l2(from[sweep] + u32(at) / 2);
+    }
+  }
+
+  // What is not copied stays as it was: any byte is a finite weight.
+  DEVICE void copy(int at, u32 slot) const {
+#pragma unroll
+    for (int sweep = 0; sweep < kSweeps; ++sweep) {
+      if (at < end[sweep]) copy_async(slot + to + sweep * 8 * tile.g.row_warps * 64, from[sweep] + u32(at) / 2, true);
+    }
+  }
+};
+
+template <typename Tile>
+struct ActivationStream {
+  const Tile& tile;
+  const typename Tile::T* from;
+  u32 to, to_end;
+  int end;
+
+  DEVICE ActivationStream(const Tile& tile, const typename Tile::T* x) : tile(tile) {
+    const u32 token = threadIdx.x >> (4 + tile.g.k_shift), column = 8 * threadIdx.x & (tile.stage_k - 1);
+    const u32 plane = tile.g.x_offset + column / 64 * tile.g.x_plane;
+    from = x + u64(tile.first_token + token) * u32(tile.k) + u32(tile.first_k + column);
+    to = pinned(plane + token * 128 + column % 64 * 2);
+    to_end = pinned(plane + tile.tokens * 128);
+    end = pinned(tile.length - column);
+  }
+
+  // Past the end of K it writes zeros. Surplus tokens are left alone: they reach no output.
+  DEVICE void copy(int at, u32 slot) const {
+    const u32 step = 2 * tile.g.row_warps;
+    const typename Tile::T* source = from + u32(at);
+#pragma unroll 1
+    for (u32 offset = to; offset < to_end; offset += step * 128, source += u64(step) * u32(tile.k)) {
+      copy_async(slot + swizzle_activations(offset), source, at < end);
+    }
+  }
+};
+
+template <typename Tile>
+struct CopyFeed {
+  const Tile& tile;
+  const WeightStream<Tile> weights;
+  const ActivationStream<Tile> activations;
+  ScaleStream<Tile> scale_stream{tile};
+  // Shared addresses of the acquired stage.
+  u32 slot = shared_at(kSlotsOffset), scales = shared_at(tile.g.scales_offset);
+  u32 free_slot = slot;
+  int copied = 0;
+
+  DEVICE void begin() {
+    const int ahead = tile.g.stages - 1;
+    // Until the previous kernel has ended, only L2 and our own shared memory may be touched.
+    if (!(tile.g.flags & 4)) {
+    scale_stream.prefetch();
+#pragma unroll 1
+    for (int i = 0; i < ahead + (tile.g.flags >> 4); ++i) weights.prefetch(i * tile.stage_k);
+    }
+    tile.build_pair_table();
+    wait_for_previous_kernel();
+    if ((tile.g.flags & 3) == 0) admit_next_kernel();
+
+    scale_stream.begin();
+#pragma unroll 1
+    for (int i = 0; i < ahead; ++i) copy_next();
+    wait_for_copies(ahead);
+    __syncthreads();
+  }
+
+  DEVICE void copy_next() {
+    if (copied < tile.length) {
+      weights.copy(copied, free_slot);
+      activations.copy(copied, free_slot);
+    }
+    commit_copies();
+    copied += tile.stage_k;
+    free_slot = tile.next_slot(free_slot);
+  }
+
+  // One barrier says both that this stage has arrived and that the previous one is done with.
+  DEVICE void acquire() {
+    scale_stream.advance(scales);
+    wait_for_copies(tile.g.stages - 2);
+    __syncthreads();
+    copy_next();
+  }
+
+  DEVICE void release() {
+    slot = tile.next_slot(slot);
+    const u32 first = shared_at(tile.g.scales_offset);
+    scales = scales == first ? first + (tile.g.scale_plane << tile.g.k_shift) : first;
+  }
+};
+
+template <typename T, int kTokens, int kGranule>
+DEVICE void matmul4_portable(const T* x, const u8* packed, TILE_PARAMS) {
+  using Shape = Tile<T, kTokens, kGranule, 1>;
+  const Shape tile{TILE_ARGS};
+  CopyFeed<Shape> feed{tile, {tile, packed}, {tile, x}};
+  const MmaMultiplier<Shape> multiplier{tile};
+  typename Shape::Sums sums = {};
+  feed.begin();
+  multiplier.multiply(feed, sums);
+  tile.finish(sums);
+}
+
+}  // namespace bnb
