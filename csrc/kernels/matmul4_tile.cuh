@@ -120,7 +120,9 @@ struct Tile {
 
   // The two weights of one byte of `word`; `selector` has 128 in that byte. One dp4a yields the address.
   DEVICE u32 pair(u32 word, u32 selector) const {
-    return load_shared(__dp4a(word, selector, pair_table));
+    u32 address;
+    asm("dp4a.u32.u32 %0, %1, %2, %3;" : "=r"(address) : "r"(word), "r"(selector), "r"(pair_table));
+    return load_shared(address);
   }
 
   // For the multiplying warps. The table holds the book times `gain`, chosen so that its entries round well.
