@@ -2,13 +2,11 @@
 
 build FOLDER   builds every plugin from a cold cache, and one of them with each compressor and mode
 load FOLDER    times unpacking those wheels, and loading them where there is a GPU; needs no build tool
-start          times the import and the first use of the installed core, beside bitsandbytes in $UPSTREAM
 """
 
 import argparse
 import functools
 import itertools
-import json
 import os
 import statistics
 import subprocess
@@ -24,38 +22,11 @@ from bnb_core.plugins import Plugin
 from bnb_core.plugins.library import LIBRARY_FILE
 from bnb_core.plugins.manifest import MANIFEST_FILE, Manifest
 from bnb_core.plugins.table import FAMILIES
+from harness import print_table
 
 ROOT = Path(__file__).parents[1]
 VARIANTS = list(itertools.product(("host", "toolkit"), ("none", "speed", "balance", "size")))
 REPEATS = 5
-
-# Run in a fresh process. torch's own start-up, on the GPU too, is over before the clock starts.
-START = """
-import importlib, json, sys, time, torch
-start = time.perf_counter()
-bnb = importlib.import_module(sys.argv[1])
-functional = importlib.import_module(sys.argv[1] + ".functional")
-importlib.import_module(sys.argv[1] + ".nn")
-times, initialised = [time.perf_counter() - start], torch.cuda.is_initialized()
-if torch.cuda.is_available():
-    weight = torch.randn(4096, 4096, device="cuda", dtype=torch.bfloat16)
-    x = weight[:1].clone()
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    packed, state = functional.quantize_4bit(weight, quant_type="nf4", compress_statistics=True)
-    torch.cuda.synchronize()
-    middle = time.perf_counter()
-    bnb.matmul_4bit(x, packed.t(), state)
-    torch.cuda.synchronize()
-    times += [middle - start, time.perf_counter() - middle]
-print(json.dumps([initialised, times]))
-"""
-
-
-def print_table(header, rows):
-    for row in (header, ["---"] * len(header), *rows):
-        print(f"| {' | '.join(map(str, row))} |")
-    print()
 
 
 def kilobytes(size):
@@ -138,32 +109,16 @@ def load(folder):
     print_table([f"Compressor ({plugin.name})", "Mode", "Check (ms)", "Unpack (ms)", "Driver load (ms)"], rows)
 
 
-def start():
-    environments = {"bnb_core": os.environ}
-    if upstream := os.environ.get("UPSTREAM"):
-        environments["bitsandbytes"] = os.environ | {"PYTHONPATH": upstream}
-    rows = []
-    for package, environment in environments.items():
-        command = [sys.executable, "-c", START, package]
-        runs = [json.loads(subprocess.check_output(command, env=environment).splitlines()[-1]) for _ in range(REPEATS)]
-        medians = [milliseconds(statistics.median(times)) for times in zip(*(run[1] for run in runs), strict=True)]
-        rows.append([package, "yes" if runs[0][0] else "no", *[*medians, "no GPU", "no GPU"][:3]])
-    header = ["Package", "Initialises CUDA", "Import after torch (ms)", "First quantize (ms)", "First product (ms)"]
-    print_table(header, rows)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("step", choices=["build", "load", "start"])
+    parser.add_argument("step", choices=["build", "load"])
     parser.add_argument("folder", nargs="?", type=Path, default=ROOT / "build" / "plugin-cost", help="for the wheels")
     parser.add_argument("--plugin", default="cu128", help="the plugin to build in every mode (default: cu128)")
     args = parser.parse_args()
     if args.step == "build":
         build(args.folder, args.plugin)
-    elif args.step == "load":
-        load(args.folder)
     else:
-        start()
+        load(args.folder)
 
 
 if __name__ == "__main__":

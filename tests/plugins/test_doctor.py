@@ -1,0 +1,119 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from bnb_build.install import fitting
+from bnb_core.__main__ import main
+from bnb_core.doctor import trial
+from bnb_core.doctor.machine import Card, Driver
+
+
+@pytest.fixture
+def doctor(site, mock_driver, capsys):
+    """Runs the command in both forms. Returns its exit status, its JSON and its text."""
+
+    def run(arguments=""):
+        status = main(["doctor", "--json", *arguments.split()])
+        findings = json.loads(capsys.readouterr().out)
+        assert main(["doctor", *arguments.split()]) == status
+        return status, findings, capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("arguments", "selected", "fix"),
+    [
+        pytest.param("--torch-cuda 12.4 --arch sm_90 --driver 12.0", "cu128", None, id="served"),
+        pytest.param("--torch-cuda cu124 --arch 8.6 --driver 12.2", "cu128", None, id="other-spellings"),
+        pytest.param("--torch-cuda 12.4", "cu128", None, id="the-rest-from-this-machine"),
+        pytest.param("--torch-cuda 11.8 --arch sm_80 --driver 12.0", None, "./plugins/cu118", id="missing"),
+        pytest.param("--torch-cuda 12.8 --arch sm_90 --driver 11.8", None, None, id="driver-too-old"),
+        pytest.param("--torch-cuda 12.8 --arch sm_35 --driver 12.8", None, None, id="unknown-gpu"),
+    ],
+)
+def test_answer_for_another_machine(doctor, install, arguments, selected, fix):
+    install("12.8")
+    status, findings, text = doctor(arguments)
+    assert (status, findings["selected"], findings["trial"]) == (0 if selected else 1, selected, None)
+    assert findings["fix"] == (fix and f"pip install --no-deps {fix}")
+    (candidate,) = findings["candidates"]
+    assert (candidate["name"], candidate["usable"]) == ("cu128", bool(selected))
+    assert candidate["reason"] in text
+    assert (findings["problem"] or "Every GPU has a plugin") in text
+
+
+@pytest.mark.parametrize("arguments", ["--driver 550", "--driver 535.104.05", "--arch hopper", "--torch-cuda 12"])
+def test_malformed_argument(doctor, capsys, arguments):
+    with pytest.raises(SystemExit, match="2"):
+        doctor(arguments)
+    assert "write it as" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("torch_cuda", [None, "12.8"])
+def test_machine_without_a_gpu_is_healthy(doctor, mock_driver, monkeypatch, torch_cuda):
+    monkeypatch.setattr(torch.version, "cuda", torch_cuda)
+    mock_driver.refusals["cuInit"] = 100
+    status, findings, text = doctor()
+    assert (status, findings["selected"], findings["trial"]) == (0, None, "passed")
+    assert "cuInit failed with status 100" in text
+
+
+@pytest.mark.parametrize("pin", ["twelve", "126"])
+def test_unmet_pin_fails_even_without_a_gpu(doctor, mock_driver, monkeypatch, pin):
+    mock_driver.capabilities = []
+    monkeypatch.setenv("BNB_CUDA_VERSION", pin)
+    status, findings, text = doctor()
+    assert status == 1
+    assert findings["fix"] in text
+
+
+def test_one_unserved_gpu_among_several_fails(doctor, install, mock_driver, monkeypatch):
+    install("12.8")
+    mock_driver.capabilities = [90, 61]
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    monkeypatch.setattr(trial, "trial", lambda device: None)
+    status, findings, _ = doctor()
+    assert [(gpu["arch"], gpu["selected"], gpu["trial"]) for gpu in findings["gpus"]] == [
+        ("sm_90", "cu128", "passed"),
+        ("sm_61", None, None),
+    ]
+    assert (status, findings["fix"]) == (1, "pip install --no-deps ./plugins/cu126")
+
+
+def test_wrong_result_fails_the_trial(doctor, mock_driver, monkeypatch):
+    mock_driver.capabilities = []
+    monkeypatch.setattr(trial, "_round_trip", torch.zeros_like)
+    status, findings, _ = doctor()
+    assert (status, findings["trial"]) == (1, "failed")
+
+
+def test_broken_torch_is_diagnosed(tmp_path):
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch" / "__init__.py").write_text("raise OSError('libcudnn.so.9 is missing')")
+    (tmp_path / "torch" / "version.py").write_text("__version__ = '2.6.0+cu124'\ncuda = '12.4'")
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    command = [sys.executable, "-m", "bnb_core", "doctor"]
+    result = subprocess.run(command, env={**os.environ, "PYTHONPATH": path}, capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (1, "")
+    assert "2.6.0+cu124, built for CUDA 12.4" in result.stdout
+    assert "libcudnn.so.9 is missing" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("torch_cuda", "capabilities", "pin", "expected"),
+    [
+        pytest.param(None, [], "", ("cu128", "90"), id="cpu-torch"),
+        pytest.param("13.0", [], "", ("cu130", "90"), id="no-gpu"),
+        pytest.param("12.8", [86, 90, 86], "", ("cu128", "80 90a"), id="only-these-gpus"),
+        pytest.param("12.8", [61], "", ("cu126", "60"), id="next-in-rank"),
+        pytest.param("13.0", [90], "118", ("cu118", "90"), id="pinned"),
+    ],
+)
+def test_plugin_that_make_installs(monkeypatch, torch_cuda, capabilities, pin, expected):
+    monkeypatch.setenv("BNB_CUDA_VERSION", pin)
+    assert fitting(torch_cuda, Driver((13, 0), tuple(Card("GPU", each) for each in capabilities))) == expected
