@@ -8,12 +8,20 @@ from . import plugins as plugins
 from ._version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from . import functional as functional
+    from . import nn as nn
     from . import ops as ops
+    from .conversion import quantize as quantize
+    from .functional import matmul_4bit as matmul_4bit
 
 # Whatever needs torch loads on first use, so that `plugins` and the doctor work where torch is broken.
 # Each public name, and the module that it is or comes from:
 _LAZY = {
+    "functional": "functional",
+    "matmul_4bit": "functional",
+    "nn": "nn",
     "ops": "ops",
+    "quantize": "conversion",
 }
 
 

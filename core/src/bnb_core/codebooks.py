@@ -10,6 +10,8 @@ from .four_bit_types import FOUR_BIT_TYPES
 
 BOOK_SIZE = 256
 _CPU = torch.device("cpu")
+# Adding zero gives the +0 that stored tables have where FP4 decodes to -0.
+_STORED_4BIT = {name: tuple(value + 0.0 for value in kind.values) for name, kind in FOUR_BIT_TYPES.items()}
 
 
 def _float32(values: Iterable[float]) -> Tensor:
@@ -93,14 +95,14 @@ def get_4bit_type(typename: str, device: Device = None, blocksize: int = 64) -> 
         raise NotImplementedError(f"There is no 4-bit type {typename!r}; use 'nf4' or 'fp4'")
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
-    return torch.tensor(FOUR_BIT_TYPES[typename].values, dtype=torch.float32, device=device)
+    return torch.tensor(_STORED_4BIT[typename], dtype=torch.float32, device=device)
 
 
 # Plain numbers, which a tracer treats as constants.
 _VALUES = {
     "signed": tuple(create_dynamic_map(signed=True).tolist()),
     "unsigned": tuple(create_dynamic_map(signed=False).tolist()),
-    **{name: kind.values for name, kind in FOUR_BIT_TYPES.items()},
+    **_STORED_4BIT,
 }
 _shared: dict[tuple[str, torch.device], Tensor] = {}
 

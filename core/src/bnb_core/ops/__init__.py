@@ -1,4 +1,8 @@
 """Operators: each checks its arguments, then runs a kernel or the reference.
 
-Importing a module of this package registers its operators as `torch.ops.bnb_core.*`.
+Importing this package registers them as `torch.ops.bnb_core.*`.
 """
+
+from . import blockwise as blockwise
+from . import four_bit as four_bit
+from . import matmul4 as matmul4

@@ -7,6 +7,9 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from ..codebooks import BOOK_SIZE
+from ..scales import Scales
+
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 # The block sizes that kernels take.
 BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
@@ -41,6 +44,38 @@ def checked(name: str, tensor: Tensor, dtype: torch.dtype, length: int, device: 
             f"but it holds {tensor.numel()} of {tensor.dtype}"
         )
     return tensor.contiguous()
+
+
+def checked_scales(scales: Scales, count: int, device: torch.device) -> Scales:
+    """The scales of `count` elements, made contiguous."""
+    blocksize, absmax, codes, book, offset, group = scales
+    check_choice("blocksize", blocksize, BLOCK_SIZES)
+    blocks = (count + blocksize - 1) // blocksize
+    if codes is None and book is None and offset is None:
+        return Scales(blocksize, checked("absmax", absmax, torch.float32, blocks, device))
+    if codes is None or book is None or offset is None:
+        raise ValueError("Nested scales need their 8-bit codes, their code book and their offset; pass all or none")
+    check_choice("The nested blocksize", group, BLOCK_SIZES)
+    return Scales(
+        blocksize,
+        checked("The nested absmax", absmax, torch.float32, (blocks + group - 1) // group, device),
+        checked("absmax", codes, torch.uint8, blocks, device),
+        checked("The nested code book", book, torch.float32, BOOK_SIZE, device),
+        checked("The nested offset", offset, torch.float32, 1, device),
+        group,
+    )
+
+
+def checked_packed(packed: Tensor, count: int, device: torch.device) -> Tensor:
+    """`count` 4-bit codes in any dtype, made contiguous."""
+    stored = packed.numel() * packed.element_size()
+    if stored != (count + 1) // 2 or packed.device != device:
+        check_device("The packed tensor", packed, device)
+        raise ValueError(
+            f"The stated shape has {count} elements, which pack into {(count + 1) // 2} bytes, but the packed tensor "
+            f"has {stored}; pass the quantization state that was made with it"
+        )
+    return packed.contiguous()
 
 
 def check_out(name: str, out: Tensor, dtype: torch.dtype, shape: Sequence[int], device: torch.device) -> None:

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
-from torch.jit import is_tracing
+from torch.jit import is_tracing  # type: ignore[attr-defined]
+
+from .checks import check_out
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -62,3 +64,13 @@ def operator(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[P, R]]
         return call
 
     return decorate
+
+
+def fake_out(fake: Callable[..., Tensor]) -> Callable[..., None]:
+    """The shape-only implementation of an `.out` overload, whose last argument receives the result."""
+
+    def check(*args: Any) -> None:
+        result = fake(*args[:-1])
+        check_out("out", args[-1], result.dtype, result.shape, result.device)
+
+    return check

@@ -1,0 +1,144 @@
+"""Linear layers with 4-bit weights."""
+
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+from torch.types import Device
+
+from ..functional.matmul4 import matmul_4bit
+from ..ops.checks import FLOATS, check_choice, check_device
+from .module4 import Module4bit
+from .params4 import Params4bit
+
+_CASTABLE = (*FLOATS, torch.float64)
+# Without this, reading any attribute of a `Params4bit` runs its `__torch_function__`, for microseconds each.
+_plain_tensors: Callable[[], AbstractContextManager[object]] = getattr(
+    torch._C, "DisableTorchFunctionSubclass", nullcontext
+)
+
+
+class Linear4bit(Module4bit, nn.Linear):
+    """`nn.Linear` with a frozen 4-bit weight, which is quantized when the layer is first moved to a device.
+
+    The input is cast to `compute_dtype` and the result cast back. Left unset, `compute_dtype` becomes
+    that of the first input, unless that is float16. `compress_statistics` quantizes the scales too.
+    """
+
+    def __init__(
+        self,
+        input_features: int,
+        output_features: int,
+        bias: bool = True,
+        compute_dtype: torch.dtype | None = None,
+        compress_statistics: bool = True,
+        quant_type: str = "fp4",
+        quant_storage: torch.dtype = torch.uint8,
+        device: Device = None,
+    ) -> None:
+        super().__init__(input_features, output_features, bias, device)
+        self.weight = Params4bit(
+            self.weight.data,
+            compress_statistics=compress_statistics,
+            quant_type=quant_type,
+            quant_storage=quant_storage,
+            module=self,
+        )
+        self.compute_dtype = compute_dtype
+        self.compute_type_is_set = compute_dtype is not None
+        self.quant_state = None
+        self.quant_storage = quant_storage
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        return self.out_features, self.in_features
+
+    def set_compute_type(self, x: Tensor) -> None:
+        """Compute in the dtype of `x` from now on, if that is float32 or bfloat16."""
+        if x.dtype in (torch.float32, torch.bfloat16):
+            self.compute_dtype = x.dtype
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight, bias, input_dtype = self.weight, self.bias, x.dtype
+        state = getattr(weight, "quant_state", None) or self._weight_state()
+        if state is None:
+            return self._unquantized_forward(x)
+        if not self.compute_type_is_set and not is_compiling():
+            self._check_input(x)
+            self.set_compute_type(x)
+            self.compute_type_is_set = True
+        dtype = self.compute_dtype or input_dtype
+        if bias is not None and bias.dtype is not dtype:
+            self._convert_bias(x, dtype)
+        if dtype is not input_dtype:
+            check_choice("The input's dtype", input_dtype, _CASTABLE)
+            x = x.to(dtype)
+        with _plain_tensors():
+            # Offloading libraries move `weight.data` and know nothing of the state.
+            if state.absmax.device != weight.device and not weight.is_meta:
+                state.to(weight.device)
+            y = matmul_4bit(x, weight, state, None, bias)
+        return y if dtype is input_dtype else y.to(input_dtype)
+
+    def _check_input(self, x: Tensor) -> None:
+        """Refuse a bad input before the layer adapts itself to it."""
+        check_choice("The input's dtype", x.dtype, _CASTABLE if self.compute_dtype else FLOATS)
+        check_device("The input", x, self.weight.device)
+        if x.shape[-1:] != (self.in_features,):
+            raise ValueError(f"The input's last size must be {self.in_features}, but its shape is {tuple(x.shape)}")
+
+    def _convert_bias(self, x: Tensor, dtype: torch.dtype) -> None:
+        """Save later calls the cast. A compiled region must not change the layer."""
+        bias = self.bias
+        if not is_compiling() and type(bias) is nn.Parameter and bias.grad is None:
+            self._check_input(x)
+            with torch.inference_mode(False):
+                bias.data = bias.data.to(dtype)
+
+    def _unquantized_forward(self, x: Tensor) -> Tensor:
+        if not self._is_dense(self.weight):
+            raise ValueError(
+                "The weight is packed but has no quantization state; load the checkpoint's weight.* keys with it"
+            )
+        if not x.is_meta:
+            warnings.warn("This Linear4bit is not quantized yet; call .to(device) on it, even on a CPU", stacklevel=4)
+        return nn.functional.linear(x, self.weight.to(x.dtype), None if self.bias is None else self.bias.to(x.dtype))
+
+
+class LinearFP4(Linear4bit):
+    """`Linear4bit` with `quant_type="fp4"`."""
+
+    def __init__(
+        self,
+        input_features: int,
+        output_features: int,
+        bias: bool = True,
+        compute_dtype: torch.dtype | None = None,
+        compress_statistics: bool = True,
+        quant_storage: torch.dtype = torch.uint8,
+        device: Device = None,
+    ) -> None:
+        super().__init__(
+            input_features, output_features, bias, compute_dtype, compress_statistics, "fp4", quant_storage, device
+        )
+
+
+class LinearNF4(Linear4bit):
+    """`Linear4bit` with `quant_type="nf4"`, which suits normally distributed weights."""
+
+    def __init__(
+        self,
+        input_features: int,
+        output_features: int,
+        bias: bool = True,
+        compute_dtype: torch.dtype | None = None,
+        compress_statistics: bool = True,
+        quant_storage: torch.dtype = torch.uint8,
+        device: Device = None,
+    ) -> None:
+        super().__init__(
+            input_features, output_features, bias, compute_dtype, compress_statistics, "nf4", quant_storage, device
+        )

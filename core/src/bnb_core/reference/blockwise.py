@@ -1,0 +1,43 @@
+"""Blockwise 8-bit quantization."""
+
+import torch
+from torch import Tensor
+
+from ..scales import Scales
+from .blocks import block_scales, normalize, rescale, strips
+
+
+def _ordered(values: Tensor) -> Tensor:
+    """Integers that order as these float32 values do."""
+    bits = values.view(torch.int32)
+    return (bits >> 31).bitwise_and_(0x7FFFFFFF).bitwise_xor_(bits)
+
+
+def nearest(values: Tensor, book: Tensor) -> Tensor:
+    """The uint8 index of the entry of `book` nearest to each value. A tie goes to the even rank."""
+    entries, positions = (book.view(-1) + 0.0).sort(stable=True)
+    upper_is_odd = torch.arange(1, len(entries), dtype=torch.int32, device=book.device) & 1
+    boundaries = _ordered((entries[:-1] + entries[1:]) * 0.5) + upper_is_odd
+    ranks = torch.bucketize(_ordered(values), boundaries, right=True, out_int32=True)
+    return positions.to(torch.uint8).index_select(0, ranks.view(-1)).view(values.shape)
+
+
+@torch.no_grad()
+def quantize_8bit(x: Tensor, book: Tensor, blocksize: int, offset: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """The codes of `x - offset`, in the shape of `x`, and each block's absmax."""
+    codes = x.new_empty(x.shape, dtype=torch.uint8)
+    absmax = x.new_empty(-(-x.numel() // blocksize), dtype=torch.float32)
+    for start, stop in strips(x, x.numel()):
+        values = x.view(-1)[start:stop].float()
+        values, largest = normalize(values if offset is None else values - offset, blocksize)
+        codes.view(-1)[start:stop] = nearest(values[: stop - start], book)
+        absmax[start // blocksize : -(-stop // blocksize)] = largest
+    return codes, absmax
+
+
+@torch.no_grad()
+def dequantize_8bit(codes: Tensor, scales: Scales, book: Tensor, out: Tensor) -> None:
+    blocksize, absmax = scales.blocksize, block_scales(scales)
+    for start, stop in strips(out, out.numel()):
+        values = book.view(-1).index_select(0, codes.view(-1)[start:stop].int())
+        out.view(-1)[start:stop] = rescale(values, absmax[start // blocksize : -(-stop // blocksize)], blocksize)
