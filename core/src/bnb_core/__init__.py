@@ -12,12 +12,16 @@ if TYPE_CHECKING:
     from . import nn as nn
     from . import ops as ops
     from .conversion import quantize as quantize
+    from .functional import MatmulLtState as MatmulLtState
+    from .functional import matmul as matmul
     from .functional import matmul_4bit as matmul_4bit
 
 # Whatever needs torch loads on first use, so that `plugins` and the doctor work where torch is broken.
 # Each public name, and the module that it is or comes from:
 _LAZY = {
+    "MatmulLtState": "functional",
     "functional": "functional",
+    "matmul": "functional",
     "matmul_4bit": "functional",
     "nn": "nn",
     "ops": "ops",

@@ -5,4 +5,5 @@ Importing this package registers them as `torch.ops.bnb_core.*`.
 
 from . import blockwise as blockwise
 from . import four_bit as four_bit
+from . import int8 as int8
 from . import matmul4 as matmul4

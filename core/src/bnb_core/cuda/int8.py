@@ -1,0 +1,164 @@
+"""Launches the kernels of LLM.int8. No size may be zero."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..plugins.table import int8 as table
+from .gpu import TYPE_NAMES, Gpu
+from .tensor_map import planes
+
+# Up to these sizes each row's CTA looks through the whole input for outliers, which saves two launches.
+_SCAN_ROWS = 64
+_SCAN_ELEMENTS = 2**18
+# Up to this many codes share one allocation with the outlier list, which outlives the call.
+_SHARED_ELEMENTS = 2**16
+# Longer rows could overflow the tensor cores' int32 sums.
+_LONGEST_TENSOR_CORE_ROW = 2**17 - 16
+# About what memory can deliver while the input is being quantized.
+_PREFETCH_BYTES = 12 * 2**20
+
+# As the kernels' headers state them.
+_GENERAL_TOKENS, _GENERAL_ROWS = 8, 32
+_STREAM_ROWS, _STREAM_STEP = 32, 128
+_TILE = 128
+_MMA_SHARED, _WGMMA_SHARED = 97 * 1024, 193 * 1024
+
+# Pointers to the input's codes, its scales, the input itself and its outlier list; 0 for none.
+_Input = tuple[int, int, int, int]
+
+
+class OutlierList(NamedTuple):
+    """Outlier columns as kernels pass them on: an int32 count, then that many ascending column numbers."""
+
+    words: Tensor
+
+    def columns(self) -> Tensor:
+        """Waits for the GPU."""
+        return self.words[1 : 1 + int(self.words[0])].long()
+
+
+def _quantize(gpu: Gpu, x: Tensor, codes: int, scales: int, outliers: int, m: int, k: int, threshold: float) -> None:
+    kind, pointer, flags = TYPE_NAMES[x.dtype], x.data_ptr(), None
+    groups = -(-k // 8)
+    if threshold and (m > _SCAN_ROWS or m * k > _SCAN_ELEMENTS):
+        flags = x.new_zeros(-(-k // 32), dtype=torch.int32)
+        across = -(-groups // table.FLAG_THREADS)
+        down = min(-(-m // 4), -(-16 * gpu.multiprocessors // across))
+        launch = gpu.kernel(f"int8_flag_{kind}")
+        launch((across, down, 1), table.FLAG_THREADS, 0, pointer, flags.data_ptr(), m, k, threshold)
+    # Few rows want the least latency; many want several loads in flight in each thread.
+    warps = -(-groups // (32 if m <= gpu.multiprocessors else 128))
+    arguments = pointer, 0 if flags is None else flags.data_ptr(), codes, scales, outliers, m, k, threshold or math.nan
+    launch = gpu.kernel(f"int8_quantize_{kind}")
+    launch((m, 1, 1), min(32 * warps, table.ROW_THREADS), 0, *arguments, early=gpu.starts_early)
+
+
+def quantize_rows(gpu: Gpu, x: Tensor, m: int, k: int, threshold: float) -> tuple[Tensor, Tensor, OutlierList | None]:
+    codes, scales = x.new_empty(x.shape, dtype=torch.int8), x.new_empty(m, dtype=torch.float32)
+    words = x.new_empty(1 + k, dtype=torch.int32) if threshold else None
+    _quantize(gpu, x, codes.data_ptr(), scales.data_ptr(), 0 if words is None else words.data_ptr(), m, k, threshold)
+    return codes, scales, None if words is None else OutlierList(words)
+
+
+def dequantize_rows(gpu: Gpu, codes: Tensor, scales: Tensor, m: int, k: int, dtype: torch.dtype) -> Tensor:
+    out = codes.new_empty(codes.shape, dtype=dtype)
+    threads = min(32 * -(-k // 1024), table.DECODE_THREADS)
+    launch = gpu.kernel(f"int8_dequantize_{TYPE_NAMES[dtype]}")
+    launch((m, 1, 1), threads, 0, codes.data_ptr(), scales.data_ptr(), out.data_ptr(), k)
+    return out
+
+
+def _stream(gpu: Gpu, kind: str, arguments: tuple[int, ...], m: int, n: int, k: int) -> None:
+    tokens = 8 if m <= 8 else 16 if m <= 16 else 32
+    ctas = -(-n // _STREAM_ROWS) * -(-m // tokens)
+    # Warps share out a row, as many as let all CTAs be resident at once.
+    warps = max(2, min(16 * gpu.multiprocessors // ctas, -(-k // _STREAM_STEP), table.STREAM_THREADS // 32))
+    shared = warps * tokens * (_STREAM_ROWS + 4) * 4
+    launch = gpu.kernel(f"int8_stream_{kind}_{tokens}")
+    launch((ctas, 1, 1), 32 * warps, shared, *arguments, min(k, _PREFETCH_BYTES // n & -128), early=gpu.starts_early)
+
+
+def _mma(gpu: Gpu, kind: str, arguments: tuple[int, ...], m: int, n: int) -> None:
+    grid = -(-m // _TILE) * -(-n // _TILE), 1, 1
+    gpu.kernel(f"int8_mma_{kind}")(grid, table.MMA_THREADS, _MMA_SHARED, *arguments, early=gpu.starts_early)
+
+
+def _wgmma(gpu: Gpu, kind: str, arguments: tuple[int, ...], codes: int, weight: int, m: int, n: int, k: int) -> None:
+    down, ctas = -(-m // _TILE), gpu.multiprocessors
+    narrow, wide = down * -(-n // _TILE), down * -(-n // (2 * _TILE))
+    # A round of narrow tiles takes a little more than half as long as one of wide tiles.
+    width, tiles = (_TILE, narrow) if 0.6 * -(-narrow // ctas) < -(-wide // ctas) else (2 * _TILE, wide)
+    maps = planes(gpu.device, codes, m, k, _TILE, _TILE, 1), planes(gpu.device, weight, n, k, _TILE, width, 1)
+    launch = gpu.kernel(f"int8_wgmma_{kind}_{width}")
+    launch((min(tiles, ctas), 1, 1), table.WGMMA_THREADS, _WGMMA_SHARED, *maps, *arguments, early=True)
+
+
+def _multiply(gpu: Gpu, source: _Input, weight: Tensor, scales: int, bias: Tensor | None, out: Tensor, m: int) -> None:
+    n, k = weight.shape
+    kind, pointer, families = TYPE_NAMES.get(out.dtype, "i32"), weight.data_ptr(), gpu.families
+    arguments = *source, pointer, scales, 0 if bias is None else bias.data_ptr(), out.data_ptr(), m, n, k
+    suits_tensor_cores = not (k | pointer | source[0]) % 16 and k <= _LONGEST_TENSOR_CORE_ROW
+    # Streaming rereads the weights for every 32 rows of input, but tiles need many outputs to fill the GPU.
+    few = m <= 32 or (m <= 128 and -(-m // 32) * n <= 96 * gpu.multiprocessors)
+    if suits_tensor_cores and few and "int8_stream" in families:
+        _stream(gpu, kind, arguments, m, n, k)
+    elif suits_tensor_cores and not k % _TILE and "int8_wgmma" in families:
+        _wgmma(gpu, kind, arguments, source[0], pointer, m, n, k)
+    elif suits_tensor_cores and "int8_mma" in families:
+        _mma(gpu, kind, arguments, m, n)
+    else:
+        ctas = -(-m // _GENERAL_TOKENS) * -(-n // _GENERAL_ROWS)
+        gpu.kernel(f"int8_general_{kind}")((ctas, 1, 1), table.GENERAL_THREADS, 0, *arguments)
+
+
+def integer_product(gpu: Gpu, codes: Tensor, weight: Tensor, out: Tensor, m: int) -> None:
+    _multiply(gpu, (codes.data_ptr(), 0, 0, 0), weight, 0, None, out, m)
+
+
+def product(
+    gpu: Gpu,
+    codes: Tensor,
+    row_scales: Tensor,
+    weight: Tensor,
+    weight_scales: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    x: Tensor | None,
+    columns: Tensor | None,
+) -> Tensor:
+    m = len(codes)
+    out = codes.new_empty((m, len(weight)), dtype=dtype)
+    source = codes.data_ptr(), row_scales.data_ptr(), 0, 0
+    if x is not None and columns is not None:
+        words = torch.nn.functional.pad(columns.int(), (1, 0), value=len(columns))
+        source = *source[:2], x.data_ptr(), words.data_ptr()
+    _multiply(gpu, source, weight, weight_scales.data_ptr(), bias, out, m)
+    return out
+
+
+def linear(
+    gpu: Gpu, x: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor | None, threshold: float, m: int
+) -> tuple[Tensor, OutlierList | None]:
+    n, k = weight.shape
+    # Sizes in words, each a multiple of 128 bytes.
+    for_list, for_scales, for_codes = (k + 32) & -32, (m + 31) & -32, (m * k + 3) // 4
+    if m * k <= _SHARED_ELEMENTS:
+        words = x.new_empty(for_list + for_scales + for_codes, dtype=torch.int32)
+        outliers = words.data_ptr()
+        scales = outliers + 4 * for_list
+    else:
+        words, scratch = (
+            x.new_empty(for_list, dtype=torch.int32),
+            x.new_empty(for_scales + for_codes, dtype=torch.int32),
+        )
+        outliers, scales = words.data_ptr(), scratch.data_ptr()
+    codes = scales + 4 * for_scales
+    if not threshold:
+        outliers = 0
+    out = x.new_empty((*x.shape[:-1], n))
+    _quantize(gpu, x, codes, scales, outliers, m, k, threshold)
+    _multiply(gpu, (codes, scales, x.data_ptr(), outliers), weight, weight_scales.data_ptr(), bias, out, m)
+    return out, OutlierList(words) if threshold else None

@@ -1,0 +1,159 @@
+"""A weight stored as int8 rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from ..functional.int8 import int8_vectorwise_quant
+
+
+def quantize_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Codes and row scales. Like bitsandbytes, this rounds to float16 first, but not where that would overflow."""
+    weight = weight.detach()
+    if weight.dtype not in (torch.float16, torch.bfloat16):
+        rounded = weight.half()
+        weight = torch.where(rounded.isinf(), weight.float(), rounded)
+    codes, scales, _ = int8_vectorwise_quant(weight)
+    return codes, scales
+
+
+def _named_device(*args: Any, **kwargs: Any) -> torch.device | None:
+    """The device that these arguments of `Tensor.to` name."""
+    target = args[0] if args else kwargs.get("device", kwargs.get("other"))
+    if target is None or isinstance(target, torch.dtype):
+        return None
+    return target.device if isinstance(target, Tensor) else torch.device(target)
+
+
+class Int8Params(Parameter):
+    """A parameter that quantizes itself, in place, when it is first moved to a device, the CPU included.
+
+    After that its data and `CB` are the codes and `SCB` holds their float32 row scales. Moves carry
+    both, and dtype casts change neither. With `has_fp16_weights` it stays floating-point.
+    """
+
+    # Other libraries rebuild a weight as `Int8Params(data, **old.__dict__)`, so these are all its attributes.
+    CB: Tensor | None
+    SCB: Tensor | None
+    has_fp16_weights: bool
+
+    def __new__(
+        cls,
+        data: Tensor | None = None,
+        requires_grad: bool = True,
+        has_fp16_weights: bool = False,
+        CB: Tensor | None = None,
+        SCB: Tensor | None = None,
+        **kwargs: Any,
+    ) -> Int8Params:
+        data = torch.empty(0) if data is None else data.detach()
+        self = Tensor._make_subclass(cls, data, requires_grad and data.is_floating_point())
+        self.CB = data if data.dtype is torch.int8 else CB
+        self.SCB = SCB
+        self.has_fp16_weights = has_fp16_weights
+        return self
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        # Merely having this method turns off torch's fused transformer layers, which would read the codes as floats.
+        return super().__torch_function__(func, types, args, kwargs or {})  # type: ignore[no-untyped-call]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Int8Params:
+        if id(self) not in memo:
+            scales = None if self.SCB is None else self.SCB.clone()
+            memo[id(self)] = self._like(self.data.clone(), scales)
+        copy: Int8Params = memo[id(self)]
+        return copy
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        others = {name: value for name, value in vars(self).items() if name not in ("CB", "SCB", "has_fp16_weights")}
+        return type(self), (self.data, self.requires_grad, self.has_fp16_weights, None, self.SCB), others or None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+    def _like(self, data: Tensor, scales: Tensor | None) -> Int8Params:
+        return type(self)(data, self.requires_grad, self.has_fp16_weights, SCB=scales)
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        """Move the weight, quantizing it first if that is due."""
+        device = _named_device(*args, **kwargs)
+        if self.dtype is torch.int8:
+            options = {name: kwargs[name] for name in ("non_blocking", "copy") if name in kwargs}
+            codes = self.data.to(device, **options)
+            # An offloaded weight is rebuilt with the attributes of its placeholder, and gets its scales later.
+            lost = self.SCB is None or (self.SCB.is_meta and not codes.is_meta)
+            return self._like(codes, None if self.SCB is None or lost else self.SCB.to(codes.device, **options))
+        if device is None and self.requires_grad and torch.is_grad_enabled():
+            return super().to(*args, **kwargs)
+        if device is None or device.type == "meta" or self.has_fp16_weights:
+            return self._like(self.data.to(*args, **kwargs), None)
+        hold_codes(self, *quantize_weight(self.data.to(device)))
+        return self
+
+    def cpu(self) -> Any:  # type: ignore[override]
+        return self.to("cpu")
+
+    def cuda(self, device: torch.device | str | int | None = None, non_blocking: bool = False) -> Any:  # type: ignore[override]
+        return self.to(_indexed("cuda", device), non_blocking=non_blocking)
+
+    def xpu(self, device: torch.device | str | int | None = None, non_blocking: bool = False) -> Any:  # type: ignore[override]
+        return self.to(_indexed("xpu", device), non_blocking=non_blocking)
+
+
+torch.serialization.add_safe_globals([Int8Params])
+
+
+def _indexed(kind: str, device: torch.device | str | int | None) -> torch.device:
+    return torch.device(kind, device) if isinstance(device, int) else torch.device(device or kind)
+
+
+def hold_codes(weight: Int8Params, codes: Tensor, scales: Tensor | None) -> None:
+    """Replace the weight's data in place, so that the layers that share it stay tied."""
+    weight.requires_grad_(False)
+    weight.grad = None
+    weight.data = weight.CB = codes
+    weight.SCB = scales
+
+
+def restore_class(weight: Tensor, has_fp16_weights: bool) -> None:
+    """Turn a plain `Parameter` back into `Int8Params`, in place. torch and old pickles both lose the class."""
+    if type(weight) is Parameter:
+        weight.__class__ = Int8Params
+        vars(weight).setdefault("SCB", None)
+        vars(weight).update(CB=weight.data if weight.dtype is torch.int8 else None, has_fp16_weights=has_fp16_weights)
+
+
+def apply_to_module(module: torch.nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool) -> None:
+    """`Module._apply` for a module whose `weight` is `Int8Params`: the scales follow, and no cast touches either."""
+    weight = module.weight
+    assert isinstance(weight, Int8Params)
+    has_fp16_weights, scales = weight.has_fp16_weights, None
+
+    def keep_bits(integers: Tensor) -> Tensor:
+        converted = convert(integers)
+        return converted if converted.dtype is integers.dtype else integers.to(converted.device)
+
+    def convert_parameter(parameter: Tensor) -> Tensor:
+        nonlocal scales
+        if parameter is not weight:
+            return convert(parameter)
+        if weight.dtype is not torch.int8:
+            converted = convert(weight)
+            scales = getattr(converted, "SCB", None)
+            return converted.data
+        if weight.SCB is not None:
+            scales = keep_bits(weight.SCB.float().view(torch.int32)).view(torch.float32)
+        return keep_bits(weight.data)
+
+    torch.nn.Module._apply(module, convert_parameter, recurse)
+    result = module.get_parameter("weight")
+    restore_class(result, has_fp16_weights)
+    vars(result).update(CB=result.data if result.dtype is torch.int8 else None, SCB=scales)

@@ -1,0 +1,218 @@
+"""The LLM.int8 linear layer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from ..functional.int8_matmul import matmul
+from ..functional.int8_state import MatmulLtState
+from ..ops.checks import FLOATS
+from ..ops.int8 import int8_dequantize
+from .int8_params import Int8Params, apply_to_module, hold_codes, quantize_weight, restore_class
+from .linear4 import _plain_tensors
+
+
+def maybe_rearrange_weight(
+    state_dict: dict[str, Any],
+    prefix: str,
+    local_metadata: dict[str, Any],
+    strict: bool,
+    missing_keys: list[str],
+    unexpected_keys: list[str],
+    error_msgs: list[str],
+) -> None:
+    """Take `weight_format` out of a checkpoint, refusing any layout but rows. Old pickles hold this as a load hook."""
+    layout = state_dict.pop(f"{prefix}weight_format", 0)
+    if isinstance(layout, Tensor):
+        layout = 0 if layout.is_meta else layout.squeeze().tolist()
+    if layout not in (0, "row"):
+        raise ValueError(
+            f"{prefix}weight_format is {layout!r}, but only row-major int8 weights (0 or 'row') can be loaded; "
+            "quantize the original model again"
+        )
+
+
+class Linear8bitLt(torch.nn.Linear):
+    """A linear layer that multiplies in int8.
+
+    Input columns with a magnitude of at least `threshold` are multiplied unquantized; 0 turns that off.
+    With `has_fp16_weights` the weight stays floating-point and trainable. Otherwise it is quantized
+    by the first move to a device, or else by the first call.
+    """
+
+    def __init__(
+        self,
+        input_features: int,
+        output_features: int,
+        bias: bool = True,
+        has_fp16_weights: bool = True,
+        threshold: float = 0.0,
+        index: Any = None,
+        device: torch.device | str | None = None,
+    ) -> None:
+        super().__init__(input_features, output_features, bias, device)
+        self.weight = Int8Params(self.weight.data, has_fp16_weights, has_fp16_weights)
+        self.index = index
+        self.state = MatmulLtState()
+        self.state.threshold = threshold
+        self.state.has_fp16_weights = has_fp16_weights
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, threshold={self.state.threshold}"
+
+    def _scales(self, weight: Tensor) -> Tensor | None:
+        """The scales of an int8 weight. Other libraries put them in either place."""
+        scales: Tensor | None = getattr(weight, "SCB", None)
+        return self.state.SCB if scales is None else scales
+
+    def _own_weight(self) -> Tensor:
+        """The weight, with its class and its scales given back if it has lost them."""
+        weight = self.weight
+        restore_class(weight, self.state.has_fp16_weights)
+        if isinstance(weight, Int8Params) and weight.dtype is torch.int8:
+            weight.SCB = self._scales(weight)
+        return weight
+
+    def _refresh_state(self) -> None:
+        """Make `state` show the present weight, and let go of all else that it holds on a device."""
+        weight, state = self.weight, self.state
+        state.CB, state.SCB = (weight, self._scales(weight)) if weight.dtype is torch.int8 else (None, None)
+        state.idx = None
+
+    def init_8bit_state(self) -> None:
+        """Quantize the weight where it is, if that is due, and show its codes and scales in `state`."""
+        weight = self._own_weight()
+        due = weight.is_floating_point() and not (self.state.has_fp16_weights or weight.is_meta)
+        if due and isinstance(weight, Int8Params):
+            # What is made under inference mode could not be trained through later.
+            with torch.inference_mode(False):
+                hold_codes(weight, *quantize_weight(weight))
+        self._refresh_state()
+
+    def forward(self, x: Tensor) -> Tensor:
+        with _plain_tensors():
+            return self._forward(x)
+
+    def _forward(self, x: Tensor) -> Tensor:
+        weight, bias, state = self.weight, self.bias, self.state
+        if is_compiling():
+            # A compiled region, above all a checkpointed one, must not change the layer.
+            state = MatmulLtState()
+            state.threshold, state.has_fp16_weights = self.state.threshold, self.state.has_fp16_weights
+            if weight.dtype is torch.int8:
+                state.SCB = self._scales(weight)
+            elif not state.has_fp16_weights:
+                state.CB, state.SCB = quantize_weight(weight)
+            return matmul(x, weight, None, state, 0.0, bias)
+        if weight.dtype is torch.int8:
+            state.CB, state.SCB = weight, self._scales(weight)
+        elif not state.has_fp16_weights:
+            self.init_8bit_state()
+        state.is_training = self.training
+        if bias is not None and bias.dtype is not x.dtype:
+            self._convert_bias(x)
+        return matmul(x, weight, None, state, 0.0, bias)
+
+    def _convert_bias(self, x: Tensor) -> None:
+        """Give the bias the input's dtype for good, unless the input is about to be refused."""
+        bias = self.bias
+        if x.dtype in FLOATS and x.device == bias.device and x.shape[-1:] == (self.in_features,):
+            with torch.inference_mode(False):
+                bias.data = bias.data.to(x.dtype)
+                if bias.grad is not None:
+                    bias.grad.data = bias.grad.to(x.dtype)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Linear8bitLt:
+        if isinstance(self._own_weight(), Int8Params):
+            apply_to_module(self, fn, recurse)
+        else:
+            super()._apply(fn, recurse)
+        self._refresh_state()
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._own_weight()
+        self._refresh_state()
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.weight.dtype is torch.int8 and (scales := self._scales(self.weight)) is not None:
+            destination[f"{prefix}SCB"] = scales if keep_vars else scales.detach()
+            destination[f"{prefix}weight_format"] = torch.tensor(0, dtype=torch.uint8, device="cpu")
+
+    def _fit_checkpoint(self, value: Any, scales: Any) -> tuple[Any, Tensor | None]:
+        """Convert a checkpoint's weight and scales to the form that this layer keeps, or raise `ValueError`."""
+        weight, rows = self.weight, self.weight.shape[0]
+        if scales is not None:
+            if not (isinstance(scales, Tensor) and scales.is_floating_point() and scales.shape == (rows,)):
+                found = (
+                    f"shape {tuple(scales.shape)} and {scales.dtype}" if isinstance(scales, Tensor) else repr(scales)
+                )
+                raise ValueError(f"SCB must hold one floating-point scale for each of {rows} rows, but has {found}")
+            scales = scales.detach().float()
+        if value is None:
+            return None, scales
+        if not isinstance(value, Tensor) or value.shape != weight.shape:
+            found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
+            raise ValueError(
+                f"weight: size mismatch; the layer has shape {tuple(weight.shape)}, the checkpoint {found}"
+            )
+        if value.dtype is not torch.int8:
+            if scales is not None or not value.is_floating_point():
+                raise ValueError(f"weight is {value.dtype}, but must be int8 with SCB, or floating-point without")
+            if weight.dtype is torch.int8:
+                return quantize_weight(value if weight.is_meta else value.detach().to(weight.device))
+        elif weight.is_floating_point() and self.state.has_fp16_weights:
+            if scales is None:
+                raise ValueError("SCB is missing, so the int8 weight cannot be decoded for has_fp16_weights=True")
+            return int8_dequantize(value, scales.to(value.device), weight.dtype), None
+        return value, scales
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        # A meta layer has nowhere to copy to, so it takes the saved tensors themselves.
+        assign = self.weight.is_meta or local_metadata.get("assign_to_params_buffers", False)
+        state_dict, local_metadata = dict(state_dict), {**local_metadata, "assign_to_params_buffers": assign}
+        arguments = state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        maybe_rearrange_weight(*arguments)
+        weight = self._own_weight()
+        try:
+            value, scales = self._fit_checkpoint(
+                state_dict.get(f"{prefix}weight"), state_dict.pop(f"{prefix}SCB", None)
+            )
+        except ValueError as error:
+            error_msgs.append(f"{prefix}{error}")
+            return
+        if value is not None:
+            state_dict[f"{prefix}weight"] = value
+            if value.dtype is torch.int8 and weight.is_floating_point() and isinstance(weight, Int8Params):
+                hold_codes(weight, torch.empty_like(weight, dtype=torch.int8), weight.SCB)
+        kept = getattr(weight, "SCB", None)
+        super()._load_from_state_dict(*arguments)
+
+        weight = self._own_weight()
+        if scales is None:
+            if strict and weight.dtype is torch.int8:
+                missing_keys.append(f"{prefix}SCB")
+        elif assign:
+            kept = scales.to(weight.device)
+        elif kept is not None and kept.device == weight.device:
+            kept.copy_(scales)  # in place like the codes, so that a captured graph sees both
+        else:
+            kept = scales.to(weight.device, copy=True)
+        vars(weight)["SCB"] = kept
+        self._refresh_state()

@@ -1,0 +1,70 @@
+"""The kernels of LLM.int8."""
+
+from .spec import FLOATS, Family, variants
+
+ROW_THREADS = 512
+FLAG_THREADS = 128
+DECODE_THREADS = 256
+GENERAL_THREADS = 256
+STREAM_THREADS = 512
+MMA_THREADS = 256
+WGMMA_THREADS = 384
+
+# How many input rows a CTA of `int8_stream` takes, and how many weight rows one of `int8_wgmma`.
+STREAM_TOKENS = (8, 16, 32)
+WGMMA_WIDTHS = (128, 256)
+
+# The fields of `Product` in int8_product.cuh. For i32 the result is the plain integer product.
+_PRODUCT = """const i8* codes, const f32* row_scales, const {T}* x, const i32* outliers,
+    const i8* weight, const f32* weight_scales, const {T}* bias, {T}* out, i32 m, i32 n, i32 k"""
+_RESULTS = (*FLOATS, "i32")
+
+FAMILIES = (
+    Family(
+        "int8_rows",
+        variants(
+            "int8_flag", "const {T}* x, u32* flags, i32 m, i32 k, f32 threshold", max_threads=FLAG_THREADS, T=FLOATS
+        )
+        + variants(
+            "int8_quantize",
+            "const {T}* x, const u32* flags, i8* codes, f32* scales, i32* outliers, i32 m, i32 k, f32 threshold",
+            max_threads=ROW_THREADS,
+            min_blocks=2,
+            T=FLOATS,
+        )
+        + variants(
+            "int8_dequantize",
+            "const i8* codes, const f32* scales, {T}* out, i32 k",
+            max_threads=DECODE_THREADS,
+            T=FLOATS,
+        ),
+    ),
+    Family("int8_general", variants("int8_general", _PRODUCT, max_threads=GENERAL_THREADS, T=_RESULTS)),
+    Family(
+        "int8_stream",
+        variants(
+            "int8_stream",
+            f"{_PRODUCT}, i32 prefetched",
+            max_threads=STREAM_THREADS,
+            T=_RESULTS,
+            tokens=STREAM_TOKENS,
+        ),
+        lowest_arch=80,
+    ),
+    Family(
+        "int8_mma",
+        variants("int8_mma", _PRODUCT, max_threads=MMA_THREADS, min_blocks=2, T=_RESULTS),
+        lowest_arch=80,
+    ),
+    Family(
+        "int8_wgmma",
+        variants(
+            "int8_wgmma",
+            f"TensorMap codes_map, TensorMap weight_map, {_PRODUCT}",
+            max_threads=WGMMA_THREADS,
+            T=_RESULTS,
+            width=WGMMA_WIDTHS,
+        ),
+        only_arch="90a",
+    ),
+)

@@ -1,0 +1,51 @@
+// The PTX instructions of the int8 tensor-core kernels (sm_80 and later).
+//
+// Both products take 32 bytes of each operand's rows, in the same registers, and lay out their sums alike.
+// So one piece of code can multiply codes and then, into the same sums, outlier columns. Those are
+// tf32, which holds every code, fp16 and bf16 value exactly.
+#pragma once
+
+#include "types.cuh"
+
+namespace bnb {
+
+// sum (16x8) += a (16x32, int8) * b (32x8)
+DEVICE void mma_32_bytes(i32 (&sum)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(sum[0]), "+r"(sum[1]), "+r"(sum[2]), "+r"(sum[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// sum (16x8) += a (16x8, tf32) * b (8x8)
+DEVICE void mma_32_bytes(f32 (&sum)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+DEVICE u32 as_tf32(i8 code) { return __float_as_uint(f32(code)); }
+DEVICE u32 as_tf32(f16 value) { return __float_as_uint(widen(value)); }
+DEVICE u32 as_tf32(bf16 value) { return __float_as_uint(widen(value)); }
+DEVICE u32 as_tf32(f32 value) {
+  u32 bits;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+  return bits;
+}
+
+// Reads 16 bytes that are needed only once, leaving L1 to other data.
+DEVICE uint4 load_once(const void* from) {
+  uint4 v;
+  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(from));
+  return v;
+}
+
+// Starts to bring a multiple of 16 bytes into L2, where the GPU and the toolkit can.
+DEVICE void prefetch_span_to_l2(const void* from, u32 bytes) {
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ >= 12
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+#endif
+}
+
+}  // namespace bnb
