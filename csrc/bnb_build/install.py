@@ -1,6 +1,7 @@
 """Build the plugin that fits this machine, for its GPUs alone, and install it into this environment."""
 
 import os
+import platform
 import subprocess
 import sys
 import tempfile
@@ -30,6 +31,9 @@ def fitting(torch_cuda: str | None, driver: Driver) -> tuple[str, str]:
 
 
 def main() -> int:
+    if platform.system() == "Darwin":
+        print("macOS has no CUDA, so no plugin is built.")
+        return 0
     name, archs = fitting(probe_torch().cuda, probe_driver())
     os.environ.setdefault("BNB_CUDA_ARCHS", archs)
     source = Path(__file__).parents[2] / "plugins" / name

@@ -23,7 +23,7 @@ from bnb_core.plugins.support import Target, targets_of
 from bnb_core.plugins.table import FAMILIES
 from wheels.project import PLUGINS, ROOT, hook_config
 
-pytestmark = pytest.mark.wheels
+pytestmark = [pytest.mark.wheels, pytest.mark.skipif(sys.platform != "linux", reason="needs make and NVRTC")]
 
 # The settings of the shell that started the tests must not reach the builds.
 ENVIRONMENT = {
