@@ -9,7 +9,9 @@ DEVICE void fetch_rows(u32 to, const i8* matrix, i32 first_row, i32 rows, i32 fi
   const i32 column = first_column + 16 * chunk, present = column < k ? rows - first_row - row : 0;
   const i8* from = matrix + i64(first_row + row) * k + column;
 #pragma unroll
-  for (int i = 0; i < 128; i += 32) copy_async(to + swizzled(row, chunk) + i * kTileDepth, from + i64(i) * k, i < present);
+  for (int i = 0; i < 128; i += 32) {
+    copy_async(to + swizzled(row, chunk) + i * kTileDepth, from + i64(i) * k, i < present);
+  }
 }
 
 // Launch   256 threads; a CTA for each tile of 128 by 128; three stages of shared memory.

@@ -47,8 +47,9 @@ DEVICE void int8_flag(const T* x, u32* flags, i32 m, i32 k, f32 threshold) {
   admit_next_kernel();
   const i32 column = 8 * (blockIdx.x * blockDim.x + threadIdx.x);
   if (column >= k) return;
-  const u32 mask = k % 8 == 0 && is_aligned(x, 16) ? Rows<T, true>{x, k}.scan(blockIdx.y, gridDim.y, m, column, threshold)
-                                                   : Rows<T, false>{x, k}.scan(blockIdx.y, gridDim.y, m, column, threshold);
+  const u32 mask = k % 8 == 0 && is_aligned(x, 16)
+                       ? Rows<T, true>{x, k}.scan(blockIdx.y, gridDim.y, m, column, threshold)
+                       : Rows<T, false>{x, k}.scan(blockIdx.y, gridDim.y, m, column, threshold);
   if (mask) atomicOr(flags + column / 32, mask << column % 32);
 }
 
@@ -79,7 +80,7 @@ DEVICE u32 block_maximum(u32 value) {
   __shared__ u32 warp_maxima[kWarp];
   const auto across_warp = [](u32 mine) {
 #pragma unroll
-    for (int distance = kWarp / 2; distance; distance /= 2) mine = max(mine, __shfl_xor_sync(kAllLanes, mine, distance));
+    for (int apart = kWarp / 2; apart; apart /= 2) mine = max(mine, __shfl_xor_sync(kAllLanes, mine, apart));
     return mine;
   };
   const int lane = threadIdx.x % kWarp;

@@ -47,7 +47,7 @@ DEVICE void gather_rows(u8* to, const T* matrix, i32 first_row, i32 rows, i32 co
 #pragma unroll
   for (int i = 0; i < kCount; ++i, from += k) values[i] = i < present ? *from : T{};
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) *reinterpret_cast<u32*>(to + swizzled(i, lane / 4) + lane % 4 * 4) = as_tf32(values[i]);
+  for (int i = 0; i < kCount; ++i) reinterpret_cast<u32*>(to + swizzled(i, lane / 4))[lane % 4] = as_tf32(values[i]);
 }
 
 // Each warp holds 16 * kTokenTiles tokens by 8 * kRowTiles weight rows.

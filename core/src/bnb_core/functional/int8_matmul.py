@@ -93,7 +93,7 @@ def matmul(
     if threshold:
         state.threshold = threshold
     if torch.is_grad_enabled() and (A.requires_grad or B.requires_grad or (bias is not None and bias.requires_grad)):
-        y: Tensor = MatMul8bitLt.apply(A, B, None, bias, state)
+        y: Tensor = MatMul8bitLt.apply(A, B, None, bias, state)  # type: ignore[no-untyped-call]
     else:
         y = _product(A, *_quantized_weight(B, state), bias, state)
     if out is None:

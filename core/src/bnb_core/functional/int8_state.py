@@ -38,7 +38,7 @@ class MatmulLtState:
     CBt: Tensor | None = None
     subB: Tensor | None = None
     outlier_pool: Any = None
-    idx: _Columns = _Columns()  # noqa: RUF009 (a descriptor, whose default is None)
+    idx: _Columns = _Columns()
 
     threshold = 0.0
     has_fp16_weights = True

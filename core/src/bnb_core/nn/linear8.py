@@ -131,12 +131,12 @@ class Linear8bitLt(torch.nn.Linear):
         if isinstance(self._own_weight(), Int8Params):
             apply_to_module(self, fn, recurse)
         else:
-            super()._apply(fn, recurse)
+            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         self._refresh_state()
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._own_weight()
         self._refresh_state()
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..cuda import int8 as kernels
 from ..cuda.gpu import gpu_for
-from ..cuda.int8 import OutlierList
+from ..cuda.int8 import OutlierList as OutlierList
 from ..reference import int8 as reference
 from .checks import FLOATS, check_choice, check_device, check_out, checked, contiguous_output
 from .library import operator
