@@ -94,7 +94,10 @@ def load(folder):
 
     rows = []
     for compressor, mode in VARIANTS:
-        package, text, library = read_wheel(next((folder / f"{compressor}-{mode}").glob("*.whl")))
+        wheel = next((folder / f"{compressor}-{mode}").glob("*.whl"), None)
+        if wheel is None:
+            sys.exit(f"{folder} has no {compressor}-{mode} wheel. Run the build step first.")
+        package, text, library = read_wheel(wheel)
         check = functools.partial(Manifest.loads, text, library)
         plugin = Plugin(package.removeprefix("bnb_"), check(), library)
         unpacking, loading = [], []
