@@ -1,7 +1,7 @@
 // The tensor-core 4-bit product for sm_90a: one extra warp drives the tensor copy engine, so the
 // others only multiply, each at its own pace. See matmul4_tile.cuh for its contract.
 //
-// Launch   32 * (row_warps << k_shift) + 32 threads; up to 32 stages; three buffers of scales.
+// Launch   32 * (row_warps << k_shift) + 32 threads; up to 32 stages.
 // Needs    k % 128 == 0. The maps see x as [k / 64][m][64] and packed as [k / 128][n][64], and
 //          their boxes are the planes of one stage.
 #include "matmul4_mma.cuh"
@@ -11,10 +11,13 @@
 
 namespace bnb {
 
-// One barrier says that a stage's scales are decoded; then each slot has a pair, `full` and `empty`.
+// One barrier says that a span's scales are decoded; then each slot has a pair, `full` and `empty`.
 DEVICE u32 scaled_barrier() { return shared_at(kBarriersOffset); }
 DEVICE u32 full_barrier(int slot) { return shared_at(kBarriersOffset + 16 + 16 * slot); }
 DEVICE u32 empty_barrier(int slot) { return full_barrier(slot) + 8; }
+
+// Unlike __syncthreads, this may be reached through different branches.
+DEVICE void meet_other_warps() { asm volatile("barrier.sync 1;" ::: "memory"); }
 
 // Walks the ring of slots.
 struct Cursor {
@@ -41,10 +44,7 @@ struct TensorProducer {
     const int ring_k = min(tile.length, tile.g.stages * tile.stage_k);
     // Until the previous kernel has ended, only L2 and our own shared memory may be touched.
     prefetch_map(x);
-    if (!(tile.g.flags & 4)) {
-#pragma unroll 1
-    for (int at = 0; at < min(tile.length, ring_k + (tile.g.flags >> 4) * tile.stage_k); at += tile.stage_k) prefetch_box(packed, tile.first_row, (tile.first_k + at) / kWarpK);
-    } else prefetch_map(packed);
+    prefetch_map(packed);
     init_barrier(scaled_barrier(), tile.multiplying_warps);
 #pragma unroll 1
     for (int slot = 0; slot < tile.g.stages; ++slot) {
@@ -76,15 +76,10 @@ struct TensorProducer {
   }
 };
 
-// The multiplying warps decode the scales together, a stage ahead. So they may drift apart by one
-// stage, which is why there are three buffers.
 template <typename Tile>
 struct TensorFeed {
   const Tile& tile;
-  ScaleStream<Tile> scale_stream{tile};
-  // Shared addresses of the acquired stage.
-  u32 slot = 0, scales = 0;
-  u32 next_scales = shared_at(tile.g.scales_offset), scaled_parity = 0;
+  ScaleStream<Tile> scales{tile};
   Cursor acquired{}, released{};
 
   DEVICE void arrive_as_warp(u32 barrier, bool wanted = true) const {
@@ -92,22 +87,18 @@ struct TensorFeed {
     arrive_if(wanted && tile.lane == 0, barrier);
   }
 
-  DEVICE void decode_next_scales() {
-    scale_stream.advance(next_scales);
-    arrive_as_warp(scaled_barrier());
-  }
+  // Waits for the next stage, and returns its slot. A warp reports on the scales as soon as it holds
+  // the last of this span's and has written its last for the next, so the warps may drift a stage apart.
+  DEVICE u32 acquire(typename Tile::LaneScales& into) {
+    if (scales.starts_span()) wait_for_phase(scaled_barrier(), scales.stage >> scales.shift & 1);
+    tile.load_scales(scales.planes(), into);
+    scales.advance();
+    arrive_as_warp(scaled_barrier(), scales.starts_span());
 
-  DEVICE void acquire() {
-    wait_for_phase(scaled_barrier(), scaled_parity);
-    scaled_parity ^= 1;
-    const u32 first = shared_at(tile.g.scales_offset), bytes = tile.g.scale_plane << tile.g.k_shift;
-    scales = next_scales;
-    next_scales = scales == first + 2 * bytes ? first : scales + bytes;
-    decode_next_scales();
-
-    slot = shared_at(kSlotsOffset + acquired.index * tile.g.slot_bytes);
+    const u32 slot = shared_at(kSlotsOffset + acquired.index * tile.g.slot_bytes);
     wait_for_phase(full_barrier(acquired.index), acquired.parity);
     acquired.advance(tile.g.stages);
+    return slot;
   }
 
   // Gives back the oldest slot that this warp holds.
@@ -127,23 +118,21 @@ DEVICE void multiply_tile(const Tile& tile, const TensorMap& x, const TensorMap&
   typename Tile::Sums sums = {};
 
   if (multiplies) {
-    if (!(tile.g.flags & 4)) feed.scale_stream.prefetch();
+    feed.scales.prefetch();
     tile.build_pair_table();
     wait_for_previous_kernel();
     if ((tile.g.flags & 3) == 0) admit_next_kernel();
-    feed.scale_stream.begin();
-    wait_for_copies<0>();
+    feed.scales.begin([] {
+      wait_for_copies<0>();
+      meet_other_warps();
+    });
+    feed.arrive_as_warp(scaled_barrier());
+    multiplier.multiply(feed, sums);
   } else {
     if (produces) producer.begin();
     __syncwarp();
     if ((tile.g.flags & 3) == 0) admit_next_kernel();
-  }
-  __syncthreads();
-
-  if (multiplies) {
-    feed.decode_next_scales();
-    multiplier.multiply(feed, sums);
-  } else {
+    meet_other_warps();
     if (produces) producer.refill();
     __syncwarp();
   }

@@ -1,13 +1,13 @@
 // The tensor-core 4-bit product for every GPU from sm_80 on: all warps copy with cp.async, and
 // multiply with mma.sync. See matmul4_tile.cuh for its contract.
 //
-// Launch   32 * row_warps << k_shift threads; 2 to 5 stages; two buffers of scales.
+// Launch   32 * row_warps << k_shift threads; 2 to 4 stages.
 #include "matmul4_mma.cuh"
 #include "matmul4_scales.cuh"
 
 namespace bnb {
 
-// Waits until at most `pending` (up to 4) groups of copies are unfinished.
+// Waits until at most `pending` (up to 3) groups of copies are unfinished.
 DEVICE void wait_for_copies(int pending) {
   if (pending < 2) {
     pending == 0 ? wait_for_copies<0>() : wait_for_copies<1>();
@@ -34,13 +34,6 @@ struct WeightStream {
       const int mine = row + sweep * 8 * tile.g.row_warps;
       from[sweep] = packed + (u64(u32(tile.first_row + mine)) * u32(tile.k) + u32(tile.first_k + column)) / 2;
       end[sweep] = pinned(mine < tile.rows ? tile.length - column : 0);
-    }
-  }
-
-  DEVICE void prefetch(int at) const {
-#pragma unroll
-    for (int sweep = 0; sweep < kSweeps; ++sweep) {
-      if (threadIdx.x % 4 == 0 && at < end[sweep]) prefetch_to_l2(from[sweep] + u32(at) / 2);
     }
   }
 
@@ -85,29 +78,28 @@ struct CopyFeed {
   const Tile& tile;
   const WeightStream<Tile> weights;
   const ActivationStream<Tile> activations;
-  ScaleStream<Tile> scale_stream{tile};
-  // Shared addresses of the acquired stage.
-  u32 slot = shared_at(kSlotsOffset), scales = shared_at(tile.g.scales_offset);
-  u32 free_slot = slot;
+  ScaleStream<Tile> scales{tile};
+  u32 slot = shared_at(kSlotsOffset), free_slot = slot;
   int copied = 0;
 
   DEVICE void begin() {
-    const int ahead = tile.g.stages - 1;
+#if __CUDA_ARCH__ >= 900
     // Until the previous kernel has ended, only L2 and our own shared memory may be touched.
-    if (!(tile.g.flags & 4)) {
-    scale_stream.prefetch();
-#pragma unroll 1
-    for (int i = 0; i < ahead + (tile.g.flags >> 4); ++i) weights.prefetch(i * tile.stage_k);
-    }
+    scales.prefetch();
     tile.build_pair_table();
     wait_for_previous_kernel();
     if ((tile.g.flags & 3) == 0) admit_next_kernel();
-
-    scale_stream.begin();
+#endif
+    scales.begin([&] {
+      const int ahead = tile.g.stages - 1;
 #pragma unroll 1
-    for (int i = 0; i < ahead; ++i) copy_next();
-    wait_for_copies(ahead);
-    __syncthreads();
+      for (int i = 0; i < ahead; ++i) copy_next();
+#if __CUDA_ARCH__ < 900
+      tile.build_pair_table();
+#endif
+      wait_for_copies(ahead);
+      __syncthreads();
+    });
   }
 
   DEVICE void copy_next() {
@@ -121,18 +113,16 @@ struct CopyFeed {
   }
 
   // One barrier says both that this stage has arrived and that the previous one is done with.
-  DEVICE void acquire() {
-    scale_stream.advance(scales);
+  DEVICE u32 acquire(typename Tile::LaneScales& into) {
     wait_for_copies(tile.g.stages - 2);
     __syncthreads();
+    tile.load_scales(scales.planes(), into);
+    scales.advance();
     copy_next();
+    return slot;
   }
 
-  DEVICE void release() {
-    slot = tile.next_slot(slot);
-    const u32 first = shared_at(tile.g.scales_offset);
-    scales = scales == first ? first + (tile.g.scale_plane << tile.g.k_shift) : first;
-  }
+  DEVICE void release() { slot = tile.next_slot(slot); }
 };
 
 template <typename T, int kTokens, int kGranule>

@@ -43,10 +43,6 @@ DEVICE void copy_box(u32 to, const TensorMap& map, int row, int plane, u32 barri
                : "memory");
 }
 
-DEVICE void prefetch_box(const TensorMap& map, int row, int plane) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {0, %1, %2}];" ::"l"(&map), "r"(row), "r"(plane) : "memory");
-}
-
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
 }  // namespace bnb

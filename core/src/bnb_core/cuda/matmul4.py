@@ -78,7 +78,7 @@ def run_plan(
     weights: tuple[int, int, int, int, int, int, int, int, int, bytes, int],
     gain: float,
 ) -> None:
-    (function, tokens, granule, _), grid, threads, shared_bytes, geometry, rows, stored_tokens, k_warps, _ = plan
+    (function, tokens, granule, _), grid, threads, shared_bytes, geometry, rows, stored_tokens, k_warps, *_ = plan
     m, n, k = weights[:3]
     operands: tuple[int, int] | tuple[bytes, bytes] = x, packed
     if function != PORTABLE:

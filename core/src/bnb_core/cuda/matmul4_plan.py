@@ -49,9 +49,12 @@ class Plan(NamedTuple):
     stored_tokens: int
     k_warps: int
     stages: int
+    span: int
 
 
-def lay_out(problem: Problem, tiling: Tiling, groups: int, splits: int, k_warps: int, budget: int) -> Plan | None:
+def lay_out(
+    problem: Problem, tiling: Tiling, groups: int, splits: int, k_warps: int, budget: int, span: int = 1
+) -> Plan | None:
     """The plan with as many stages as `budget` bytes of shared memory hold, or None if it cannot run."""
     m, n, k, _ = problem
     row_tiles, k_stages = ceil_div(n, ROW_TILE), ceil_div(k, WARP_K * k_warps)
@@ -71,8 +74,10 @@ def lay_out(problem: Problem, tiling: Tiling, groups: int, splits: int, k_warps:
     x_offset = ceil_div(k_warps * w_plane, alignment) * alignment
     slot = ceil_div(x_offset + 2 * k_warps * x_plane, alignment) * alignment
     granules = WARP_K // tiling.granule
-    scale_plane = 4 * (warp_rows * granules + max(granules, 32 // k_warps))
-    scale_bytes = (2 if portable else 3) * k_warps * scale_plane
+    if span * granules * warp_rows > 256 * row_warps:
+        return None
+    scale_plane = 4 * (warp_rows * granules + max(granules, 32 // (k_warps * span)))
+    scale_bytes = 2 * span * k_warps * scale_plane
 
     # cp.async refills a slot a stage after it was used, and wgmma gives one back a stage late.
     length = ceil_div(k_stages, splits)
@@ -86,10 +91,12 @@ def lay_out(problem: Problem, tiling: Tiling, groups: int, splits: int, k_warps:
 
     deals = *divmod(row_tiles, groups), *divmod(k_stages, splits)
     sizes = w_plane, x_plane, x_offset, slot, scales_offset, scale_plane
-    geometry = struct.pack("16i", row_warps, k_warps.bit_length() - 1, stages, *deals, *sizes, 0, 0, 0)
+    geometry = struct.pack(
+        "16i", row_warps, k_warps.bit_length() - 1, stages, span.bit_length() - 1, *deals, *sizes, 0, 0
+    )
     grid = ceil_div(m, tiling.tokens), groups, splits
     threads = 32 * (row_warps * k_warps + tiling.copying_warps)
-    return Plan(tiling, grid, threads, shared_bytes, geometry, rows, stored_tokens, k_warps, stages)
+    return Plan(tiling, grid, threads, shared_bytes, geometry, rows, stored_tokens, k_warps, stages, span)
 
 
 def candidates(problem: Problem, limits: Limits) -> Iterator[Plan]:
@@ -112,6 +119,8 @@ def candidates(problem: Problem, limits: Limits) -> Iterator[Plan]:
             for groups in sorted(options - {0}):
                 for k_warps in (1, 2, 4, 8, 16):
                     plans = (
-                        lay_out(problem, tiling, groups, splits, k_warps, b) for b in (limits.shared_per_block, half)
+                        lay_out(problem, tiling, groups, splits, k_warps, budget, max(1, warps // k_warps))
+                        for budget in (limits.shared_per_block, half)
+                        for warps in (1, 4, 8)
                     )
                     yield from dict.fromkeys(plan for plan in plans if plan and plan.threads >= 128)

@@ -1,0 +1,51 @@
+"""Operands for testing the 4-bit products, with their results in float64."""
+
+from typing import NamedTuple
+
+import torch
+
+from bnb_core import functional as F
+from bnb_core.cuda import matmul4
+from bnb_core.reference import four_bit
+
+# Relative error against float64. For bfloat16 this is about bitsandbytes' worst.
+TOLERANCE = {torch.bfloat16: 4e-3, torch.float16: 6e-4, torch.float32: 2e-6}
+
+
+class Product(NamedTuple):
+    """The arguments of `matmul4.linear_4bit`."""
+
+    x: torch.Tensor
+    packed: torch.Tensor
+    scales: tuple
+    n: int
+    k: int
+    quant_type: str
+    bias: torch.Tensor | None
+
+    def run(self, gpu):
+        return matmul4.linear_4bit(gpu, *self)
+
+    def exact(self):
+        weight = torch.empty(self.n, self.k, device="cuda")
+        four_bit.dequantize_4bit(self.packed, self.scales, self.quant_type, weight)
+        return self.x.double() @ weight.double().t() + (0 if self.bias is None else self.bias.double())
+
+    def check(self, result, exact=None):
+        exact = self.exact() if exact is None else exact
+        assert result.shape == exact.shape
+        assert (result - exact).norm() < TOLERANCE[self.x.dtype] * exact.norm()
+
+
+def product(m, n, k, dtype=torch.bfloat16, quant_type="nf4", blocksize=64, nested=True, bias=True):
+    # Scales vary from block to block, so that taking the wrong one shows.
+    weight = (
+        torch.randn(n * k, device="cuda") * torch.rand(n * k // 32 + 1, device="cuda").repeat_interleave(32)[: n * k]
+    )
+    packed, state = F.quantize_4bit(
+        weight / k**0.5, blocksize=blocksize, quant_type=quant_type, compress_statistics=nested
+    )
+    x = torch.randn(m, k, device="cuda", dtype=dtype)
+    return Product(
+        x, packed, state.scales(), n, k, quant_type, torch.randn(n, device="cuda", dtype=dtype) / 4 if bias else None
+    )
