@@ -20,7 +20,12 @@ def strips(like: Tensor, count: int) -> list[tuple[int, int]]:
     return [(start, min(start + length, count)) for start in range(0, count, length)]
 
 
-def as_blocks(values: Tensor, blocksize: int) -> Tensor:
+def part(vector: Tensor, start: int, stop: int) -> Tensor:
+    """`vector[start:stop]`. Most tensors are a single strip, and even a slice takes microseconds."""
+    return vector[start:stop] if start or stop < vector.numel() else vector
+
+
+def _as_blocks(values: Tensor, blocksize: int) -> Tensor:
     """A vector with one block to a row. A short last block is padded with zeros, which copies."""
     if missing := -values.numel() % blocksize:
         values = torch.nn.functional.pad(values, (0, missing))
@@ -32,7 +37,7 @@ def normalize(values: Tensor, blocksize: int) -> tuple[Tensor, Tensor]:
 
     This rounds exactly as `Normalizer` in nearest.cuh does.
     """
-    blocks = as_blocks(values, blocksize)
+    blocks = _as_blocks(values, blocksize)
     absmax = blocks.abs().amax(dim=1, keepdim=True)
     # The reciprocal of a subnormal can overflow. Adding zero turns -0 into +0.
     lift = torch.ones_like(absmax).masked_fill_(absmax < 2.0**-126, 2.0**64)
@@ -42,8 +47,12 @@ def normalize(values: Tensor, blocksize: int) -> tuple[Tensor, Tensor]:
 
 
 def rescale(values: Tensor, scales: Tensor, blocksize: int) -> Tensor:
-    """Multiply each block of a float32 vector by its scale. May overwrite `values`."""
-    return as_blocks(values, blocksize).mul_(scales.view(-1, 1)).view(-1)[: values.numel()]
+    """Multiply each block of a float32 vector by its scale, in place."""
+    whole, rest = divmod(values.numel(), blocksize)
+    part(values, 0, whole * blocksize).view(whole, blocksize).mul_(part(scales, 0, whole).unsqueeze(1))
+    if rest:
+        values[-rest:].mul_(scales[whole])
+    return values
 
 
 def block_scales(scales: Scales) -> Tensor:
@@ -51,4 +60,4 @@ def block_scales(scales: Scales) -> Tensor:
     if scales.codes is None or scales.book is None or scales.offset is None:
         return scales.absmax.view(-1)
     values = scales.book.view(-1).index_select(0, scales.codes.view(-1).int())
-    return rescale(values, scales.absmax, scales.group).add_(scales.offset.view(()))
+    return rescale(values, scales.absmax.view(-1), scales.group).add_(scales.offset.view(()))

@@ -1,6 +1,7 @@
 """4-bit quantization, and the product with a 4-bit weight."""
 
 import functools
+import threading
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from ..codebooks import shared_book
 from ..four_bit_types import FOUR_BIT_TYPES
 from ..scales import Scales
-from .blocks import as_blocks, block_scales, normalize, strip_length, strips
+from .blocks import block_scales, normalize, part, rescale, strip_length, strips
 
 # Up to this many input rows, a CPU spends longer rounding the weight to bfloat16 than it gains in the product.
 _FEW_ROWS = 8
@@ -47,13 +48,31 @@ def _type_pairs(quant_type: str, device: torch.device) -> Tensor:
 _kept_type_pairs = functools.cache(_type_pairs)
 
 
+class _Workspace(threading.local):
+    """CPU memory for one strip. Fresh memory would cost a tenth more time, in page faults."""
+
+    def __init__(self) -> None:
+        self._indices = self._pairs = torch.empty(0, device="cpu")
+
+    def look_up(self, table: Tensor, indices: Tensor) -> Tensor:
+        """`table[indices]`, valid until this thread's next call."""
+        count = indices.numel()
+        if count > self._pairs.numel():
+            with torch.inference_mode(False):
+                self._indices, self._pairs = table.new_empty(count, dtype=torch.int32), table.new_empty(count)
+        return torch.index_select(table, 0, self._indices[:count].copy_(indices), out=self._pairs[:count])
+
+
+_workspace = _Workspace()
+
+
 class _Decoder:
-    """Decodes any range of a packed tensor to float32."""
+    """Decodes any range of a packed tensor to float32. Each result is valid until the next."""
 
     def __init__(self, packed: Tensor, scales: Scales, quant_type: str, book: Tensor | None = None) -> None:
         self._bytes = packed.view(-1).view(torch.uint8)
         self._blocksize = scales.blocksize
-        self._scales = block_scales(scales).view(-1, 1)
+        self._scales = block_scales(scales)
         if book is not None:
             self._pairs = _pairs(book.view(-1))
         else:
@@ -62,10 +81,10 @@ class _Decoder:
     def __call__(self, start: int, stop: int) -> Tensor:
         blocksize = self._blocksize
         first, end = start // blocksize, -(-stop // blocksize)
-        indices = self._bytes[first * blocksize // 2 : end * blocksize // 2].int()
-        values = self._pairs.index_select(0, indices).view(torch.float32)
-        values = as_blocks(values, blocksize).mul_(self._scales[first:end])
-        return values.view(-1)[start - first * blocksize : stop - first * blocksize]
+        indices = part(self._bytes, first * blocksize // 2, end * blocksize // 2)
+        pairs = _workspace.look_up(self._pairs, indices) if indices.is_cpu else self._pairs[indices.int()]
+        values = rescale(pairs.view(torch.float32), part(self._scales, first, end), blocksize)
+        return part(values, start - first * blocksize, stop - first * blocksize)
 
 
 @torch.no_grad()
@@ -90,7 +109,7 @@ def linear_4bit(
     """x·Wᵀ + bias, decoding a strip of W's rows at a time. `book` replaces the values of `quant_type`."""
     shape = (*x.shape[:-1], n)
     if not (x.numel() and n):
-        return x.new_zeros(shape) if bias is None else bias.expand(shape).clone()
+        return x.new_zeros(shape) if bias is None else bias.view(-1).expand(shape).clone()
     m = x.numel() // k
     # Most CPUs have no fast float16 product.
     dtype = torch.float32 if x.is_cpu and (m <= _FEW_ROWS or x.dtype is torch.float16) else x.dtype
@@ -101,9 +120,10 @@ def linear_4bit(
     for first in range(0, n, step):
         end = min(first + step, n)
         weight = decode(first * k, end * k).view(-1, k).to(dtype)
+        columns = y if step >= n else y[:, first:end]
         # Autocast leaves a product alone if it has `out`.
         if bias is None:
-            torch.mm(rows, weight.t(), out=y[:, first:end])
+            torch.mm(rows, weight.t(), out=columns)
         else:
-            torch.addmm(bias[first:end].to(dtype), rows, weight.t(), out=y[:, first:end])
+            torch.addmm(part(bias.view(-1), first, end).to(dtype), rows, weight.t(), out=columns)
     return y.to(x.dtype).view(shape)
