@@ -7,9 +7,10 @@ import copy
 import statistics
 import time
 
-import harness
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
+
+import harness
 
 CONFIG = {
     "hidden_size": 4096,

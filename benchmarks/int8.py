@@ -3,8 +3,9 @@
 import functools
 import itertools
 
-import harness
 import torch
+
+import harness
 
 N, K = 14336, 4096
 # Input rows, and how many columns hold an outlier.

@@ -21,16 +21,42 @@ struct Rows {
     }
   }
 
+  // Shows `visit` the groups at (row, column) + i * (down, across) that lie in the first m rows.
+  // Up to `kBatch` loads are in flight at once.
+  template <int kBatch, typename Visit>
+  DEVICE void walk(i32 row, i32 column, i32 down, i32 across, i32 m, Visit visit) const {
+    constexpr int kCount = kAligned ? kBatch * 2 / sizeof(T) : 1;
+#pragma unroll 1
+    for (; row < m && column < k; row += kCount * down, column += kCount * across) {
+      const auto present = [&](int i) { return row + i * down < m && column + i * across < k; };
+      f32 values[8];
+      if constexpr (kAligned) {
+        const T* from = x + i64(row) * k + column;
+        Eight<T> stored[kCount] = {};
+#pragma unroll
+        for (int i = 0; i < kCount; ++i, from += i64(down) * k + across) {
+          if (present(i)) stored[i].load(from);
+        }
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) {
+          if (!present(i)) break;
+          stored[i].unpack(values);
+          visit(values);
+        }
+      } else {
+        read(row, column, values);
+        visit(values);
+      }
+    }
+  }
+
   // Bit i is set if column + i holds an outlier in one of the rows first, first + step, ... below m.
   DEVICE u32 scan(i32 first, i32 step, i32 m, i32 column, f32 threshold) const {
     f32 largest[8] = {};
-#pragma unroll(kAligned ? 16 / sizeof(T) : 1)
-    for (i32 row = first; row < m; row += step) {
-      f32 values[8];
-      read(row, column, values);
+    walk<8>(first, column, step, 0, m, [&](const f32(&values)[8]) {
 #pragma unroll
       for (int i = 0; i < 8; ++i) largest[i] = fmaxf(largest[i], fabsf(values[i]));
-    }
+    });
     u32 mask = 0;
 #pragma unroll
     for (int i = 0; i < 8; ++i) mask |= u32(largest[i] >= threshold && column + i < k) << i;
@@ -94,13 +120,10 @@ DEVICE void quantize_row(Rows<T, kAligned> rows, const u32* flags, i8* codes, f3
                          f32 threshold) {
   const i32 row = blockIdx.x, k = rows.k, stride = 8 * blockDim.x;
   u32 largest = 0;
-#pragma unroll(kAligned ? 4 : 1)
-  for (i32 column = 8 * threadIdx.x; column < k; column += stride) {
-    f32 values[8];
-    rows.read(row, column, values);
+  rows.template walk<4>(row, 8 * threadIdx.x, 0, stride, m, [&](const f32(&values)[8]) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) largest = max(largest, fabsf(values[i]) >= threshold ? 0 : magnitude_bits(values[i]));
-  }
+  });
   const f32 scale = __uint_as_float(block_maximum(largest));
   if (threadIdx.x == 0) scales[row] = scale;
   // Lifting keeps 127 / scale finite. Other unusable scales give NaN, which converts to code 0.
@@ -113,13 +136,13 @@ DEVICE void quantize_row(Rows<T, kAligned> rows, const u32* flags, i8* codes, f3
     const i32 column = first + 8 * threadIdx.x;
     u32 mask = 0;
     if (column < k) {
-      f32 values[8];
-      rows.read(row, column, values);
       if (flags) {
         mask = flags[column / 32] >> column % 32 & 0xff;
       } else if (outliers) {
         mask = rows.scan(0, 1, m, column, threshold);
       }
+      f32 values[8];
+      rows.read(row, column, values);
       i8* to = codes + i64(row) * k + column;
       u32 words[2] = {};
 #pragma unroll

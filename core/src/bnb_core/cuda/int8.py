@@ -46,7 +46,7 @@ def _quantize(gpu: Gpu, x: Tensor, codes: int, scales: int, outliers: int, m: in
     if threshold and (m > _SCAN_ROWS or m * k > _SCAN_ELEMENTS):
         flags = x.new_zeros(-(-k // 32), dtype=torch.int32)
         across = -(-groups // table.FLAG_THREADS)
-        down = min(-(-m // 4), -(-16 * gpu.multiprocessors // across))
+        down = min(-(-m // 8), -(-16 * gpu.multiprocessors // across))
         launch = gpu.kernel(f"int8_flag_{kind}")
         launch((across, down, 1), table.FLAG_THREADS, 0, pointer, flags.data_ptr(), m, k, threshold)
     # Few rows want the least latency; many want several loads in flight in each thread.

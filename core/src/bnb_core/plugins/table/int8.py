@@ -2,7 +2,7 @@
 
 from .spec import FLOATS, Family, variants
 
-ROW_THREADS = 512
+ROW_THREADS = 1024
 FLAG_THREADS = 128
 DECODE_THREADS = 256
 GENERAL_THREADS = 256
@@ -29,7 +29,6 @@ FAMILIES = (
             "int8_quantize",
             "const {T}* x, const u32* flags, i8* codes, f32* scales, i32* outliers, i32 m, i32 k, f32 threshold",
             max_threads=ROW_THREADS,
-            min_blocks=2,
             T=FLOATS,
         )
         + variants(
