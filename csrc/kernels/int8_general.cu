@@ -8,12 +8,12 @@ constexpr int kTokens = 8, kRows = 4, kWarps = 8;
 
 DEVICE i32 add_dot(i32 sum, u32 a, u32 b) {
 #if __CUDA_ARCH__ >= 610
-  return __dp4a(i32(a), i32(b), sum);
+  asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
 #else
 #pragma unroll
   for (int shift = 0; shift < 32; shift += 8) sum += i8(a >> shift) * i8(b >> shift);
-  return sum;
 #endif
+  return sum;
 }
 
 DEVICE i32 add_dot(i32 sum, uint4 a, uint4 b) {
