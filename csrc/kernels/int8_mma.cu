@@ -14,6 +14,26 @@ DEVICE void fetch_rows(u32 to, const i8* matrix, i32 first_row, i32 rows, i32 fi
   }
 }
 
+// Multiplies bytes 32 * step to 32 * step + 31 of a stage: as codes or as tf32, by the type of the sums.
+template <typename Part, typename Sum, int kTokenTiles, int kRowTiles>
+DEVICE void multiply_step(Sum (&sums)[kTokenTiles][kRowTiles][4], u32 stage, int step) {
+  const int lane = threadIdx.x % kWarp;
+  const u32 tokens = stage + swizzled(Part::warp_token() + lane % 16, 2 * step + lane / 16);
+  const u32 rows = stage + swizzled(kTileTokens + Part::warp_row() + lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2);
+  u32 inputs[kTokenTiles][4], weights[4];
+#pragma unroll
+  for (int t = 0; t < kTokenTiles; ++t) load_matrices(inputs[t], tokens + 16 * t * kTileDepth);
+#pragma unroll
+  for (int r = 0; r < kRowTiles; r += 2) {
+    load_matrices(weights, rows + 8 * r * kTileDepth);
+#pragma unroll
+    for (int t = 0; t < kTokenTiles; ++t) {
+      mma_32_bytes(sums[t][r], inputs[t], weights[0], weights[1]);
+      mma_32_bytes(sums[t][r + 1], inputs[t], weights[2], weights[3]);
+    }
+  }
+}
+
 // Launch   256 threads; a CTA for each tile of 128 by 128; three stages of shared memory.
 // Needs    k % 16 == 0, k < 2^17; `codes` and `weight` 16-byte aligned.
 template <typename T>
@@ -48,7 +68,7 @@ DEVICE void int8_mma(PRODUCT_PARAMS) {
     __syncthreads();
 #pragma unroll
     for (int quarter = 0; quarter < 4; ++quarter) {
-      Part::template multiply_step<i32>(sums, stage(step), quarter);
+      multiply_step<Part>(sums, stage(step), quarter);
       if (quarter == 0) fetch(step + kStages - 1);
     }
   }
@@ -61,7 +81,8 @@ DEVICE void int8_mma(PRODUCT_PARAMS) {
     __syncthreads();
     tile.template gather_outliers<kTileWarps>(memory, column);
     __syncthreads();
-    Part::multiply_outliers(values, stage(0), count - first);
+#pragma unroll 1
+    for (int step = 0; step < 4 && first + 8 * step < count; ++step) multiply_step<Part>(values, stage(0), step);
   }
   tile.store(values, rows);
 }

@@ -37,17 +37,26 @@ DEVICE uint4 transpose_in_fours(u32 (&words)[4]) {
   return make_uint4(words[0], words[1], words[2], words[3]);
 }
 
-// Copies a column of `kCount` rows to this lane's word of as many rows of a stage, with zeros beyond the matrix.
+// Reads `kCount` rows of a column as tf32, with zeros beyond the matrix and for column -1.
 template <int kCount, typename T>
-DEVICE void gather_rows(u8* to, const T* matrix, i32 first_row, i32 rows, i32 column, i32 k) {
-  const int lane = threadIdx.x % kWarp;
+DEVICE void read_column(u32 (&words)[kCount], const T* matrix, i32 first_row, i32 rows, i32 column, i32 k) {
   const i32 present = column < 0 ? 0 : rows - first_row;
   const T* from = matrix + i64(first_row) * k + column;
   T values[kCount];
 #pragma unroll
   for (int i = 0; i < kCount; ++i, from += k) values[i] = i < present ? *from : T{};
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) reinterpret_cast<u32*>(to + swizzled(i, lane / 4))[lane % 4] = as_tf32(values[i]);
+  for (int i = 0; i < kCount; ++i) words[i] = as_tf32(values[i]);
+}
+
+// The same, into this lane's word of as many rows of a stage.
+template <int kCount, typename T>
+DEVICE void gather_rows(u8* to, const T* matrix, i32 first_row, i32 rows, i32 column, i32 k) {
+  const int lane = threadIdx.x % kWarp;
+  u32 words[kCount];
+  read_column(words, matrix, first_row, rows, column, k);
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) reinterpret_cast<u32*>(to + swizzled(i, lane / 4))[lane % 4] = words[i];
 }
 
 // Each warp holds 16 * kTokenTiles tokens by 8 * kRowTiles weight rows.
@@ -92,26 +101,6 @@ struct Tile {
     return factors;
   }
 
-  // Multiplies bytes 32 * step to 32 * step + 31 of a stage by mma: as codes or as tf32, by the type of the sums.
-  template <typename Sum>
-  DEVICE static void multiply_step(Sums<Sum>& sums, u32 stage, int step) {
-    const int lane = threadIdx.x % kWarp;
-    const u32 tokens = stage + swizzled(warp_token() + lane % 16, 2 * step + lane / 16);
-    const u32 rows = stage + swizzled(kTileTokens + warp_row() + lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2);
-    u32 inputs[kTokenTiles][4], weights[4];
-#pragma unroll
-    for (int t = 0; t < kTokenTiles; ++t) load_matrices(inputs[t], tokens + 16 * t * kTileDepth);
-#pragma unroll
-    for (int r = 0; r < kRowTiles; r += 2) {
-      load_matrices(weights, rows + 8 * r * kTileDepth);
-#pragma unroll
-      for (int t = 0; t < kTokenTiles; ++t) {
-        mma_32_bytes(sums[t][r], inputs[t], weights[0], weights[1]);
-        mma_32_bytes(sums[t][r + 1], inputs[t], weights[2], weights[3]);
-      }
-    }
-  }
-
   // For T = i32 the values just carry the bits of the sums.
   DEVICE static void scale_by_token(Sums<f32>& values, const Sums<i32>& sums, const Factors& factors) {
 #pragma unroll
@@ -138,11 +127,6 @@ struct Tile {
         gather_rows<kBatch>(stage + (kTileTokens + row) * kTileDepth, p.weight, first_row + row, p.n, column, p.k);
       }
     }
-  }
-
-  DEVICE static void multiply_outliers(Sums<f32>& values, u32 stage, i32 remaining) {
-#pragma unroll 1
-    for (int step = 0; step < 4 && 8 * step < remaining; ++step) multiply_step<f32>(values, stage, step);
   }
 
   // `rows` holds every thread's `Factors::row`.

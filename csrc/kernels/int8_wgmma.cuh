@@ -10,26 +10,39 @@
 
 namespace bnb {
 
-// sums (64 x 8 kTiles) += a (64x32, int8) * b^T, both described in shared memory.
-template <int kTiles>
-DEVICE void wgmma_64xNx32(i32 (&sums)[kTiles][4], u64 a, u64 b) {
-  if constexpr (kTiles == 16) {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {" BNB_SUMS_64 "}, %64, %65, 1;"
-                 : BNB_BIND_64("+r", sums, 0)
-                 : "l"(a), "l"(b));
-  } else {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n256k32.s32.s8.s8 {" BNB_SUMS_128 "}, %128, %129, 1;"
-                 : BNB_BIND_64("+r", sums, 0), BNB_BIND_64("+r", sums, 16)
-                 : "l"(a), "l"(b));
+// sums (64 x 8 kTiles) += a * b^T over 32 bytes of shared memory: as codes or as tf32, by the type of the sums.
+template <typename Sum, int kTiles>
+DEVICE void wgmma_32_bytes(Sum (&sums)[kTiles][4], u64 a, u64 b) {
+#define BNB_WGMMA(types, kind, options)                                                                  \
+  if constexpr (kTiles == 16) {                                                                          \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128" types " {" BNB_SUMS_64 "}, %64, %65, " options    \
+                 : BNB_BIND_64(kind, sums, 0)                                                            \
+                 : "l"(a), "l"(b));                                                                      \
+  } else {                                                                                               \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n256" types " {" BNB_SUMS_128 "}, %128, %129, " options \
+                 : BNB_BIND_64(kind, sums, 0), BNB_BIND_64(kind, sums, 16)                               \
+                 : "l"(a), "l"(b));                                                                      \
   }
+  if constexpr (kSame<Sum, i32>) {
+    BNB_WGMMA("k32.s32.s8.s8", "+r", "1;")
+  } else {
+    BNB_WGMMA("k8.f32.tf32.tf32", "+f", "1, 1, 1;")
+  }
+#undef BNB_WGMMA
 }
 
 // Waits for all products, and keeps the compiler from reading the sums any earlier.
-template <int kTiles>
-DEVICE void wait_for_sums(i32 (&sums)[kTiles][4]) {
+template <typename Sum, int kTiles>
+DEVICE void wait_for_sums(Sum (&sums)[kTiles][4]) {
   wait_for_products<0>();
 #pragma unroll
-  for (int i = 0; i < kTiles; ++i) asm volatile("" : BNB_BIND_4("+r", sums, i)::"memory");
+  for (int i = 0; i < kTiles; ++i) {
+    if constexpr (kSame<Sum, i32>) {
+      asm volatile("" : BNB_BIND_4("+r", sums, i)::"memory");
+    } else {
+      asm volatile("" : BNB_BIND_4("+f", sums, i)::"memory");
+    }
+  }
 }
 
 // A barrier for `kThreads` threads in whole warps. `__syncthreads` has number 0.
@@ -38,8 +51,8 @@ DEVICE void synchronize_some() {
   asm volatile("bar.sync %0, %1;" ::"n"(kNumber), "n"(kThreads) : "memory");
 }
 
-// The copy engine takes another route to shared memory, and could overtake this thread's stores.
-DEVICE void order_before_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// The copy engine and wgmma take another route to shared memory, and could overtake this thread's stores.
+DEVICE void publish_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Move registers between warpgroups. Each names how many a thread has afterwards.
 template <int kRegisters>

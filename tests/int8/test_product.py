@@ -61,6 +61,8 @@ def assert_follows_definition(y, x, weight, scales, bias, threshold):
         pytest.param(70, 24, 128, 1, torch.float32, id="flagged-first"),
         pytest.param(130, 264, 1152, 41, torch.bfloat16, id="several-tiles"),
         pytest.param(129, 131, 128, 128, torch.float16, id="tiles-odd-n"),
+        pytest.param(259, 140, 256, 13, torch.float16, id="outliers-gathered-once"),
+        pytest.param(257, 264, 256, 110, torch.float32, id="more-outliers-than-are-gathered"),
         pytest.param(9, 37, 33, 2, torch.float16, id="odd-k"),
     ],
 )

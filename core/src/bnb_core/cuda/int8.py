@@ -17,6 +17,8 @@ _SCAN_ELEMENTS = 2**18
 _SHARED_ELEMENTS = 2**16
 # Longer rows could overflow the tensor cores' int32 sums.
 _LONGEST_TENSOR_CORE_ROW = 2**17 - 16
+# From this many input rows on, up to this many outlier columns are gathered once for all of Hopper's tiles.
+_GATHER_ROWS, _GATHERED_COLUMNS = 256, 512
 # About what memory can deliver while the input is being quantized.
 _PREFETCH_BYTES = 12 * 2**20
 
@@ -86,14 +88,24 @@ def _mma(gpu: Gpu, kind: str, arguments: tuple[int, ...], m: int, n: int) -> Non
     gpu.kernel(f"int8_mma_{kind}")(grid, table.MMA_THREADS, _MMA_SHARED, *arguments, early=gpu.starts_early)
 
 
-def _wgmma(gpu: Gpu, kind: str, arguments: tuple[int, ...], codes: int, weight: int, m: int, n: int, k: int) -> None:
+def _wgmma(gpu: Gpu, kind: str, arguments: tuple[int, ...], out: Tensor) -> None:
+    codes, _, x, outliers, weight, _, _, _, m, n, k = arguments
+    maps = [planes(gpu.device, pointer, rows, k, _TILE, _TILE, 1) for pointer, rows in ((codes, m), (weight, n))]
+    capacity = min(_GATHERED_COLUMNS, k // 4) if outliers and m >= _GATHER_ROWS else 0
+    if capacity:
+        gathered = out.new_empty((m + n, capacity), dtype=torch.int32)
+        warps = -(-m // 8) + -(-n // 8)
+        grid = -(-32 * warps // table.GATHER_THREADS), 1, 1
+        launch = gpu.kernel(f"int8_gather_{kind}")
+        launch(grid, table.GATHER_THREADS, 0, x, weight, outliers, gathered.data_ptr(), m, n, k, capacity, early=True)
+    maps.append(planes(gpu.device, gathered.data_ptr(), m + n, 4 * capacity, _TILE, _TILE, 1) if capacity else maps[0])
+
     down, ctas = -(-m // _TILE), gpu.multiprocessors
     narrow, wide = down * -(-n // _TILE), down * -(-n // (2 * _TILE))
     # A round of narrow tiles takes a little more than half as long as one of wide tiles.
     width, tiles = (_TILE, narrow) if 0.6 * -(-narrow // ctas) < -(-wide // ctas) else (2 * _TILE, wide)
-    maps = planes(gpu.device, codes, m, k, _TILE, _TILE, 1), planes(gpu.device, weight, n, k, _TILE, width, 1)
     launch = gpu.kernel(f"int8_wgmma_{kind}_{width}")
-    launch((min(tiles, ctas), 1, 1), table.WGMMA_THREADS, _WGMMA_SHARED, *maps, *arguments, early=True)
+    launch((min(tiles, ctas), 1, 1), table.WGMMA_THREADS, _WGMMA_SHARED, *maps, capacity, *arguments, early=True)
 
 
 def _multiply(gpu: Gpu, source: _Input, weight: Tensor, scales: int, bias: Tensor | None, out: Tensor, m: int) -> None:
@@ -106,7 +118,7 @@ def _multiply(gpu: Gpu, source: _Input, weight: Tensor, scales: int, bias: Tenso
     if suits_tensor_cores and few and "int8_stream" in families:
         _stream(gpu, kind, arguments, m, n, k)
     elif suits_tensor_cores and not k % _TILE and "int8_wgmma" in families:
-        _wgmma(gpu, kind, arguments, source[0], pointer, m, n, k)
+        _wgmma(gpu, kind, arguments, out)
     elif suits_tensor_cores and "int8_mma" in families:
         _mma(gpu, kind, arguments, m, n)
     else:

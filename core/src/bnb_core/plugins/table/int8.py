@@ -8,6 +8,7 @@ DECODE_THREADS = 256
 GENERAL_THREADS = 256
 STREAM_THREADS = 512
 MMA_THREADS = 256
+GATHER_THREADS = 256
 WGMMA_THREADS = 384
 
 # How many input rows a CTA of `int8_stream` takes, and how many weight rows one of `int8_wgmma`.
@@ -59,10 +60,16 @@ FAMILIES = (
         "int8_wgmma",
         variants(
             "int8_wgmma",
-            f"TensorMap codes_map, TensorMap weight_map, {_PRODUCT}",
+            f"TensorMap codes_map, TensorMap weight_map, TensorMap gathered_map, i32 capacity, {_PRODUCT}",
             max_threads=WGMMA_THREADS,
             T=_RESULTS,
             width=WGMMA_WIDTHS,
+        )
+        + variants(
+            "int8_gather",
+            "const {T}* x, const i8* weight, const i32* outliers, u32* gathered, i32 m, i32 n, i32 k, i32 capacity",
+            max_threads=GATHER_THREADS,
+            T=FLOATS,
         ),
         only_arch="90a",
     ),
