@@ -4,7 +4,7 @@ import warnings
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from ..ops import matmul4 as ops
 from ..ops.checks import check_out
@@ -66,25 +66,33 @@ class MatMul4Bit(torch.autograd.Function):
         return grad_input, None, None, grad_bias, None
 
 
+def linear_4bit(x: Tensor, packed: Tensor, state: QuantState, bias: Tensor | None) -> Tensor:
+    """x·Wᵀ + bias, which involves autograd only if a gradient is needed."""
+    shape, quant_type = state.four_bit_layout()
+    if is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+        ops.check_shapes(x, shape)  # MatMul4Bit would take a reversed product too
+        y: Tensor = MatMul4Bit.apply(x, packed, None, bias, state)  # type: ignore[no-untyped-call]
+        return y
+    return ops.linear(x, packed, state.scales(), shape, quant_type, bias)
+
+
 def matmul_4bit(
     A: Tensor, B: Tensor, quant_state: QuantState, out: Tensor | None = None, bias: Tensor | None = None
 ) -> Tensor:
     """A·Wᵀ + bias in A's dtype, where `B` is the packed W or its `.t()`, and `quant_state.shape` is W's."""
     if quant_state is None:
         raise ValueError("matmul_4bit needs quant_state; pass the one that quantize_4bit returned with B")
-    shape, quant_type = quant_state.four_bit_layout()
+    shape, _ = quant_state.four_bit_layout()
     if bias is not None and bias.dtype is not A.dtype:
         bias = bias.to(A.dtype)
-    if _is_reversed(A, shape):
-        warnings.warn(
-            f"The input's width fits only the first size of the weight {tuple(shape)}, so this computes A·W. "
-            "That is deprecated; quantize the weight as (out_features, in_features).",
-            DeprecationWarning,
-            stacklevel=2,
-        )
-    elif not (torch.is_grad_enabled() and (A.requires_grad or (bias is not None and bias.requires_grad))):
-        y = ops.linear(A, B, quant_state.scales(), shape, quant_type, bias)
-        return y if out is None else _into(out, y)
+    if not _is_reversed(A, shape):
+        return _into(out, linear_4bit(A, B, quant_state, bias))
+    warnings.warn(
+        f"The input's width fits only the first size of the weight {tuple(shape)}, so this computes A·W. "
+        "That is deprecated; quantize the weight as (out_features, in_features).",
+        DeprecationWarning,
+        stacklevel=2,
+    )
     return _into(out, MatMul4Bit.apply(A, B, None, bias, quant_state))  # type: ignore[no-untyped-call]
 
 

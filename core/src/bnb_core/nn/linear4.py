@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.types import Device
 
-from ..functional.matmul4 import matmul_4bit
+from ..functional.matmul4 import linear_4bit
 from ..ops.checks import FLOATS, check_choice, check_device
 from .module4 import Module4bit
 from .params4 import Params4bit
@@ -62,9 +62,15 @@ class Linear4bit(Module4bit, nn.Linear):
             self.compute_dtype = x.dtype
 
     def forward(self, x: Tensor) -> Tensor:
-        weight, bias, input_dtype = self.weight, self.bias, x.dtype
+        weight: Tensor | None
+        bias: Tensor | None
+        try:  # ten times quicker than `Module.__getattr__`
+            weight, bias = self._parameters["weight"], self._parameters["bias"]
+        except KeyError:  # FSDP and parametrizations make them plain attributes
+            weight, bias = self.weight, self.bias
+        input_dtype = x.dtype
         state = getattr(weight, "quant_state", None) or self._weight_state()
-        if state is None:
+        if state is None or weight is None:
             return self._unquantized_forward(x)
         if not self.compute_type_is_set and not is_compiling():
             self._check_input(x)
@@ -72,7 +78,7 @@ class Linear4bit(Module4bit, nn.Linear):
             self.compute_type_is_set = True
         dtype = self.compute_dtype or input_dtype
         if bias is not None and bias.dtype is not dtype:
-            self._convert_bias(x, dtype)
+            bias = self._convert_bias(x, dtype)
         if dtype is not input_dtype:
             check_choice("The input's dtype", input_dtype, _CASTABLE)
             x = x.to(dtype)
@@ -80,7 +86,7 @@ class Linear4bit(Module4bit, nn.Linear):
             # Offloading libraries move `weight.data` and know nothing of the state.
             if state.absmax.device != weight.device and not weight.is_meta:
                 state.to(weight.device)
-            y = matmul_4bit(x, weight, state, None, bias)
+            y = linear_4bit(x, weight, state, bias)
         return y if dtype is input_dtype else y.to(input_dtype)
 
     def _check_input(self, x: Tensor) -> None:
@@ -90,13 +96,14 @@ class Linear4bit(Module4bit, nn.Linear):
         if x.shape[-1:] != (self.in_features,):
             raise ValueError(f"The input's last size must be {self.in_features}, but its shape is {tuple(x.shape)}")
 
-    def _convert_bias(self, x: Tensor, dtype: torch.dtype) -> None:
-        """Save later calls the cast. A compiled region must not change the layer."""
+    def _convert_bias(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        """The bias in `dtype`, for good if that is safe. A compiled region must not change the layer."""
         bias = self.bias
         if not is_compiling() and type(bias) is nn.Parameter and bias.grad is None:
             self._check_input(x)
             with torch.inference_mode(False):
                 bias.data = bias.data.to(dtype)
+        return bias.to(dtype)
 
     def _unquantized_forward(self, x: Tensor) -> Tensor:
         if not self._is_dense(self.weight):

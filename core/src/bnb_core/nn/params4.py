@@ -13,6 +13,7 @@ from torch.types import Device
 from ..functional.four_bit import DEFAULT_BLOCKSIZE, quantize_4bit
 from ..functional.quant_state import QuantState
 from ..ops.checks import checked_packed, element_count
+from .moves import device_of_kind, named_device
 
 _SPLITS = (torch.chunk, torch.split)
 _CASTS = (Tensor.half, Tensor.bfloat16, Tensor.float, Tensor.double)
@@ -125,14 +126,14 @@ class Params4bit(nn.Parameter):
 
     def to(self, *args: Any, **kwargs: Any) -> Params4bit:
         """Quantize in place on the first move to a real device. Later, move the bits and ignore any dtype."""
-        copy_data = kwargs.pop("copy", False)
-        device, dtype, non_blocking, _ = torch._C._nn._parse_to(*args, **kwargs)
+        device = named_device(*args, **kwargs)
+        non_blocking = kwargs.get("non_blocking", next((arg for arg in args if isinstance(arg, bool)), False))
         if not self.bnb_quantized:
             if device is None or device.type == "meta":
-                return self.with_data(self.data.to(device, dtype, non_blocking, copy_data))
+                return self.with_data(self.data.to(*args, **kwargs))
             self._quantize(device, non_blocking)
             return self
-        moved = self.with_data(self.data.to(device, None, non_blocking, copy_data))
+        moved = self.with_data(self.data.to(device, None, non_blocking, kwargs.get("copy", False)))
         # The state is shared with this weight, and could never come back from the meta device.
         if self.quant_state is not None and device is not None and device.type != "meta":
             self.quant_state.to(device)
@@ -142,15 +143,10 @@ class Params4bit(nn.Parameter):
         return self.to("cpu")
 
     def cuda(self, device: Device = None, non_blocking: bool = False) -> Params4bit:  # type: ignore[override]
-        return self._to_kind("cuda", device, non_blocking)
+        return self.to(device_of_kind("cuda", device), non_blocking=non_blocking)
 
     def xpu(self, device: Device = None, non_blocking: bool = False) -> Params4bit:  # type: ignore[override]
-        return self._to_kind("xpu", device, non_blocking)
-
-    def _to_kind(self, kind: str, device: Device, non_blocking: bool) -> Params4bit:
-        if device is None or isinstance(device, int):
-            device = torch.device(kind) if device is None else torch.device(kind, device)
-        return self.to(device, non_blocking=non_blocking)
+        return self.to(device_of_kind("xpu", device), non_blocking=non_blocking)
 
     @classmethod
     def __torch_function__(

@@ -49,21 +49,22 @@ def checked(name: str, tensor: Tensor, dtype: torch.dtype, length: int, device: 
 def checked_scales(scales: Scales, count: int, device: torch.device) -> Scales:
     """The scales of `count` elements, made contiguous."""
     blocksize, absmax, codes, book, offset, group = scales
-    check_choice("blocksize", blocksize, BLOCK_SIZES)
+    if blocksize not in BLOCK_SIZES or group not in BLOCK_SIZES:
+        check_choice("blocksize", blocksize, BLOCK_SIZES)
+        check_choice("The nested blocksize", group, BLOCK_SIZES)
     blocks = (count + blocksize - 1) // blocksize
-    if codes is None and book is None and offset is None:
-        return Scales(blocksize, checked("absmax", absmax, torch.float32, blocks, device))
     if codes is None or book is None or offset is None:
-        raise ValueError("Nested scales need their 8-bit codes, their code book and their offset; pass all or none")
-    check_choice("The nested blocksize", group, BLOCK_SIZES)
-    return Scales(
-        blocksize,
-        checked("The nested absmax", absmax, torch.float32, (blocks + group - 1) // group, device),
-        checked("absmax", codes, torch.uint8, blocks, device),
-        checked("The nested code book", book, torch.float32, BOOK_SIZE, device),
-        checked("The nested offset", offset, torch.float32, 1, device),
-        group,
-    )
+        if not (codes is None and book is None and offset is None):
+            raise ValueError("Nested scales need their 8-bit codes, their code book and their offset; pass all or none")
+        dense = checked("absmax", absmax, torch.float32, blocks, device)
+        return scales if dense is absmax else Scales(blocksize, dense)
+    dense_codes = checked("absmax", codes, torch.uint8, blocks, device)
+    dense = checked("The nested absmax", absmax, torch.float32, (blocks + group - 1) // group, device)
+    dense_book = checked("The nested code book", book, torch.float32, BOOK_SIZE, device)
+    checked("The nested offset", offset, torch.float32, 1, device)
+    if dense is absmax and dense_codes is codes and dense_book is book:
+        return scales
+    return Scales(blocksize, dense, dense_codes, dense_book, offset, group)
 
 
 def checked_packed(packed: Tensor, count: int, device: torch.device) -> Tensor:

@@ -15,7 +15,8 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _library = torch.library.Library("bnb_core", "DEF")
-_PLAIN_DISPATCH = Tensor.__torch_dispatch__
+# A tensor class that overrides this wraps other tensors, or is fake.
+PLAIN_DISPATCH = Tensor.__torch_dispatch__
 
 
 class Operator(NamedTuple):
@@ -41,7 +42,7 @@ OPERATORS: list[Operator] = []
 
 def needs_dispatcher(tensor: Tensor) -> bool:
     """Whether a call must go through `torch.ops`: it is being traced, or `tensor` has no memory of its own."""
-    return is_compiling() or type(tensor).__torch_dispatch__ is not _PLAIN_DISPATCH or tensor.is_meta or is_tracing()
+    return is_compiling() or type(tensor).__torch_dispatch__ is not PLAIN_DISPATCH or tensor.is_meta or is_tracing()
 
 
 def operator(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[P, R]], Callable[P, R]]:

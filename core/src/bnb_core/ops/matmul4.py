@@ -12,30 +12,34 @@ from ..reference import four_bit as reference
 from ..scales import Scales
 from .checks import FLOATS, check_choice, check_out, checked, checked_packed, checked_scales
 from .four_bit import plain_absmax
-from .library import fake_out, needs_dispatcher, operator
+from .library import PLAIN_DISPATCH, fake_out, needs_dispatcher, operator
 
 # The second-level block size of 4-bit states, which `gemm_4bit` takes for granted.
 NESTED_BLOCKSIZE = 256
 
 
+def check_shapes(x: Tensor, shape: Sequence[int]) -> None:
+    sizes = x.shape
+    if len(shape) != 2 or shape[0] < 0 or not sizes or sizes[-1] != shape[1]:
+        raise ValueError(
+            f"An input of shape {tuple(sizes)} does not fit a weight of shape {tuple(shape)}: "
+            "the weight must be (out_features, in_features), and the input's last size in_features"
+        )
+
+
 def _check(
     x: Tensor, packed: Tensor, scales: Scales, shape: Sequence[int], quant_type: str, bias: Tensor | None
-) -> tuple[Tensor, Tensor, Scales, int, int, str, Tensor | None]:
-    """The arguments of `linear_4bit`, as the kernels need them."""
+) -> tuple[Tensor, Scales, Tensor | None]:
+    """The packed weight, its scales and the bias, as the kernels need them."""
     dtype, device = x.dtype, x.device
     if dtype not in FLOATS or quant_type not in FOUR_BIT_TYPES:
         check_choice("The input's dtype", dtype, FLOATS)
         check_choice("quant_type", quant_type, FOUR_BIT_TYPES)
-    if len(shape) != 2 or shape[0] < 0 or not x.ndim or x.shape[-1] != shape[1]:
-        raise ValueError(
-            f"An input of shape {tuple(x.shape)} does not fit a weight of shape {tuple(shape)}: "
-            "the weight must be (out_features, in_features), and the input's last size in_features"
-        )
-    n, k = shape
+    check_shapes(x, shape)
+    count = shape[0] * shape[1]
     if bias is not None:
-        bias = checked("bias", bias, dtype, n, device)
-    packed = checked_packed(packed, n * k, device)
-    return x.contiguous(), packed, checked_scales(scales, n * k, device), n, k, quant_type, bias
+        bias = checked("bias", bias, dtype, shape[0], device)
+    return checked_packed(packed, count, device), checked_scales(scales, count, device), bias
 
 
 def _product(
@@ -47,17 +51,17 @@ def _product(
     bias: Tensor | None,
     book: Tensor | None = None,
 ) -> Tensor:
-    arguments = _check(x, packed, scales, shape, quant_type, bias)
+    packed, scales, bias = _check(x, packed, scales, shape, quant_type, bias)
     if gpu := gpu_for(x):
-        return matmul4.linear_4bit(gpu, *arguments, book)
-    return reference.linear_4bit(*arguments, book)
+        return matmul4.linear_4bit(gpu, x.contiguous(), packed, scales, shape[0], shape[1], quant_type, bias, book)
+    return reference.linear_4bit(x.contiguous(), packed, scales, shape[0], shape[1], quant_type, bias, book)
 
 
 def linear(
     x: Tensor, packed: Tensor, scales: Scales, shape: Sequence[int], quant_type: str, bias: Tensor | None
 ) -> Tensor:
     """`gemm_4bit` with its scales in one piece."""
-    if not (needs_dispatcher(x) or needs_dispatcher(packed)):
+    if not needs_dispatcher(x) and type(packed).__torch_dispatch__ is PLAIN_DISPATCH:
         return _product(x, packed, scales, shape, quant_type, bias)
     if scales.group != NESTED_BLOCKSIZE:
         scales = Scales(scales.blocksize, plain_absmax(scales))

@@ -51,16 +51,23 @@ _kept_type_pairs = functools.cache(_type_pairs)
 class _Workspace(threading.local):
     """CPU memory for one strip. Fresh memory would cost a tenth more time, in page faults."""
 
+    # `gather` shares its rows among threads, whereas `index_select` uses only one.
+    _ROW = 1024
+
     def __init__(self) -> None:
-        self._indices = self._pairs = torch.empty(0, device="cpu")
+        self._indices = self._values = torch.empty(0, device="cpu")
 
     def look_up(self, table: Tensor, indices: Tensor) -> Tensor:
-        """`table[indices]`, valid until this thread's next call."""
+        """`table[indices]` for 256 int64 entries, valid until this thread's next call."""
         count = indices.numel()
-        if count > self._pairs.numel():
+        rows = -(-count // self._ROW)
+        if rows > self._indices.shape[0]:
             with torch.inference_mode(False):
-                self._indices, self._pairs = table.new_empty(count, dtype=torch.int32), table.new_empty(count)
-        return torch.index_select(table, 0, self._indices[:count].copy_(indices), out=self._pairs[:count])
+                self._indices, self._values = table.new_zeros(rows, self._ROW), table.new_empty(rows, self._ROW)
+        # The last row ends in zeros or in earlier indices, which are all valid.
+        wide = self._indices[:rows]
+        part(wide.view(-1), 0, count).copy_(indices)
+        return part(torch.gather(table.expand(rows, -1), 1, wide, out=self._values[:rows]).view(-1), 0, count)
 
 
 _workspace = _Workspace()
