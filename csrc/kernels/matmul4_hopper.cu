@@ -1,7 +1,8 @@
-// The tensor-core 4-bit product for sm_90a: one extra warp drives the tensor copy engine, so the
-// others only multiply, each at its own pace. See matmul4_tile.cuh for its contract.
+// The tensor-core 4-bit product for sm_90a. A few extra warps drive the tensor copy engine and decode
+// the scales, so the others only multiply, each at its own pace. See matmul4_tile.cuh for its contract.
 //
-// Launch   32 * (row_warps << k_shift) + 32 threads; up to 32 stages.
+// Launch   row_warps << k_shift warps, then enough feeding warps that each thread has at most eight
+//          scales in a stage; up to 32 stages.
 // Needs    k % 128 == 0. The maps see x as [k / 64][m][64] and packed as [k / 128][n][64], and
 //          their boxes are the planes of one stage.
 #include "matmul4_mma.cuh"
@@ -11,130 +12,112 @@
 
 namespace bnb {
 
-// One barrier says that a span's scales are decoded; then each slot has a pair, `full` and `empty`.
-DEVICE u32 scaled_barrier() { return shared_at(kBarriersOffset); }
-DEVICE u32 full_barrier(int slot) { return shared_at(kBarriersOffset + 16 + 16 * slot); }
-DEVICE u32 empty_barrier(int slot) { return full_barrier(slot) + 8; }
-
-// Unlike __syncthreads, this may be reached through different branches.
-DEVICE void meet_other_warps() { asm volatile("barrier.sync 1;" ::: "memory"); }
-
-// Walks the ring of slots.
+// Walks the ring of slots. Each has two barriers: one says that it is full, one that it is empty.
 struct Cursor {
   int index = 0;
   u32 parity = 0;
 
-  DEVICE void advance(int stages, int steps = 1) {
+  DEVICE u32 slot(const Geometry& g) const { return shared_at(kSlotsOffset + index * g.slot_bytes); }
+  DEVICE u32 full() const { return shared_at(kBarriersOffset + 16 * index); }
+  DEVICE u32 empty() const { return full() + 8; }
+
+  DEVICE void advance(const Geometry& g, int steps = 1) {
     index += steps;
-    parity ^= index == stages;
-    index = index == stages ? 0 : index;
+    parity ^= index == g.stages;
+    index = index == g.stages ? 0 : index;
   }
 };
 
-template <typename Tile>
-struct TensorProducer {
-  const Tile& tile;
-  const TensorMap& x;
-  const TensorMap& packed;
-  Cursor cursor{};
-  int copied = 0;
+DEVICE void arrive_as_warp(u32 barrier, bool wanted = true) {
+  __syncwarp();
+  arrive_if(wanted && threadIdx.x % kWarp == 0, barrier);
+}
 
-  // Fills the ring. One thread calls this, and then `refill`.
-  DEVICE void begin() {
-    const int ring_k = min(tile.length, tile.g.stages * tile.stage_k);
-    // Until the previous kernel has ended, only L2 and our own shared memory may be touched.
-    prefetch_map(x);
+// Unlike __syncthreads, this may be reached through different branches.
+DEVICE void meet_other_warps() { asm volatile("barrier.sync 1;" ::: "memory"); }
+
+template <typename Tile>
+DEVICE void fill_slots(const Tile& tile, const TensorMap& x, const TensorMap& packed) {
+  const Geometry& g = tile.g;
+  const u32 thread = threadIdx.x - kWarp * tile.multiplying_warps, threads = blockDim.x - kWarp * tile.multiplying_warps;
+  const int ring_k = min(tile.length, g.stages * tile.stage_k);
+  const auto start_copies = [&](const Cursor& cursor, u32 at) {
+    arrive_expecting(cursor.full(), (g.w_plane + 2 * g.x_plane) << g.k_shift);
+    copy_box(cursor.slot(g), packed, tile.first_row, (tile.first_k + at) / kWarpK, cursor.full());
+    copy_box(cursor.slot(g) + g.x_offset, x, tile.first_token, (tile.first_k + at) / 64, cursor.full());
+  };
+
+  // Until the previous kernel has ended, only L2 and our own shared memory may be touched.
+  if (thread == 0) {
     prefetch_map(packed);
-    init_barrier(scaled_barrier(), tile.multiplying_warps);
+    prefetch_map(x);
 #pragma unroll 1
-    for (int slot = 0; slot < tile.g.stages; ++slot) {
-      init_barrier(full_barrier(slot), 1);
-      init_barrier(empty_barrier(slot), tile.multiplying_warps);
+    for (Cursor cursor; cursor.index < g.stages; ++cursor.index) {
+      init_barrier(cursor.full(), 1 + threads / kWarp);
+      init_barrier(cursor.empty(), tile.multiplying_warps);
     }
     publish_barriers();
-    wait_for_previous_kernel();
-#pragma unroll 1
-    while (copied < ring_k) copy_next();
   }
+  __syncwarp();
+  ScaleStream<Tile, 8> scales(tile, thread, threads);
+  scales.prefetch();
+  wait_for_previous_kernel();
+  admit_next_kernel();
 
-  DEVICE void refill() {
+  scales.begin();
+  if (thread == 0) {
 #pragma unroll 1
-    while (copied < tile.length) {
-      wait_for_phase(empty_barrier(cursor.index), cursor.parity ^ 1);
-      copy_next();
+    for (Cursor cursor; cursor.index * tile.stage_k < ring_k; ++cursor.index) start_copies(cursor, cursor.index * tile.stage_k);
+  }
+  __syncwarp();
+  wait_for_copies<0>();
+  meet_other_warps();
+
+  Cursor cursor;
+#pragma unroll 1
+  for (int at = 0; at < tile.length; at += tile.stage_k, cursor.advance(g)) {
+    if (at >= ring_k) {
+      wait_for_phase(cursor.empty(), cursor.parity ^ 1);
+      if (thread == 0) start_copies(cursor, at);
     }
+    scales.decode_into(cursor.slot(g));
+    arrive_as_warp(cursor.full());
+    scales.fetch_next();
   }
+}
 
-  DEVICE void copy_next() {
-    const u32 slot = shared_at(kSlotsOffset + cursor.index * tile.g.slot_bytes), full = full_barrier(cursor.index);
-    const u32 at = tile.first_k + copied;
-    arrive_expecting(full, (tile.g.w_plane + 2 * tile.g.x_plane) << tile.g.k_shift);
-    copy_box(slot, packed, tile.first_row, at / kWarpK, full);
-    copy_box(slot + tile.g.x_offset, x, tile.first_token, at / 64, full);
-    copied += tile.stage_k;
-    cursor.advance(tile.g.stages);
-  }
-};
-
-template <typename Tile>
-struct TensorFeed {
-  const Tile& tile;
-  ScaleStream<Tile> scales{tile};
+// The multiplying warps' end of the ring.
+struct RingFeed {
+  const Geometry& g;
   Cursor acquired{}, released{};
 
-  DEVICE void arrive_as_warp(u32 barrier, bool wanted = true) const {
-    __syncwarp();
-    arrive_if(wanted && tile.lane == 0, barrier);
-  }
-
-  // Waits for the next stage, and returns its slot. A warp reports on the scales as soon as it holds
-  // the last of this span's and has written its last for the next, so the warps may drift a stage apart.
-  DEVICE u32 acquire(typename Tile::LaneScales& into) {
-    if (scales.starts_span()) wait_for_phase(scaled_barrier(), scales.stage >> scales.shift & 1);
-    tile.load_scales(scales.planes(), into);
-    scales.advance();
-    arrive_as_warp(scaled_barrier(), scales.starts_span());
-
-    const u32 slot = shared_at(kSlotsOffset + acquired.index * tile.g.slot_bytes);
-    wait_for_phase(full_barrier(acquired.index), acquired.parity);
-    acquired.advance(tile.g.stages);
+  DEVICE u32 acquire() {
+    const u32 slot = acquired.slot(g);
+    wait_for_phase(acquired.full(), acquired.parity);
+    acquired.advance(g);
     return slot;
   }
 
   // Gives back the oldest slot that this warp holds.
   DEVICE void release(bool holds_one = true) {
-    arrive_as_warp(empty_barrier(released.index), holds_one);
-    released.advance(tile.g.stages, holds_one);
+    arrive_as_warp(released.empty(), holds_one);
+    released.advance(g, holds_one);
   }
 };
 
 template <template <typename> class Multiplier, typename Tile>
 DEVICE void multiply_tile(const Tile& tile, const TensorMap& x, const TensorMap& packed) {
-  const bool produces = threadIdx.x == kWarp * tile.multiplying_warps;
-  const bool multiplies = tile.warp < tile.multiplying_warps;
-  TensorProducer<Tile> producer{tile, x, packed};
-  TensorFeed<Tile> feed{tile};
-  const Multiplier<Tile> multiplier{tile};
   typename Tile::Sums sums = {};
-
-  if (multiplies) {
-    feed.scales.prefetch();
+  if (tile.warp < tile.multiplying_warps) {
+    const Multiplier<Tile> multiplier{tile};
+    RingFeed feed{tile.g};
     tile.build_pair_table();
     wait_for_previous_kernel();
-    if ((tile.g.flags & 3) == 0) admit_next_kernel();
-    feed.scales.begin([] {
-      wait_for_copies<0>();
-      meet_other_warps();
-    });
-    feed.arrive_as_warp(scaled_barrier());
+    admit_next_kernel();
+    meet_other_warps();
     multiplier.multiply(feed, sums);
   } else {
-    if (produces) producer.begin();
-    __syncwarp();
-    if ((tile.g.flags & 3) == 0) admit_next_kernel();
-    meet_other_warps();
-    if (produces) producer.refill();
-    __syncwarp();
+    fill_slots(tile, x, packed);
   }
   tile.finish(sums);
 }

@@ -16,7 +16,7 @@ struct MmaMultiplier {
 
   const Tile& tile;
   // This lane's offsets, for each 64 elements of the warp's 128.
-  u32 x[2], w[2];
+  u32 x[2], w[2], scales;
 
   DEVICE explicit MmaMultiplier(const Tile& tile) : tile(tile) {
     int token = tile.token_of(tile.lane / 4);
@@ -27,26 +27,27 @@ struct MmaMultiplier {
       x[plane] = pinned(swizzle_activations(tile.warp_activations() + plane * tile.g.x_plane + token * 128 + tile.lane % 4 * 16));
       w[plane] = pinned(tile.warp_weights() + swizzle_weights(tile.lane % 16 * 64 + plane * 32 + tile.lane / 16 * 16));
     }
+    scales = pinned(tile.warp_scales() + tile.lane / 4 * Tile::kWarpGranules * 4);
   }
 
   template <typename Feed>
   DEVICE void multiply(Feed& feed, typename Tile::Sums& sums) const {
-    const int rows = tile.rows - tile.warp_row;
+    const int rows = tile.g.flags & 8 ? 0 : tile.rows - tile.warp_row;
 #pragma unroll 1
     for (int left = tile.length; left > 0; left -= tile.stage_k) {
-      typename Tile::LaneScales scales;
-      const u32 slot = feed.acquire(scales);
+      const u32 slot = feed.acquire();
       if (rows > 16) {
-        add_stage<2>(slot, scales, sums);
+        add_stage<2>(slot, sums);
       } else if (rows > 0) {
-        add_stage<1>(slot, scales, sums);
+        add_stage<1>(slot, sums);
       }
       feed.release();
     }
   }
 
   template <int kRowTiles>
-  DEVICE void add_stage(u32 slot, const typename Tile::LaneScales& scales, typename Tile::Sums& sums) const {
+  DEVICE void add_stage(u32 slot, typename Tile::Sums& sums) const {
+    float2 two_scales[kRowTiles][2];  // of rows g and g + 8
 #pragma unroll
     for (int plane = 0; plane < 2; ++plane) {
       u32 words[kRowTiles][4];  // rows g and g + 8 of the first run, then of the second
@@ -63,6 +64,11 @@ struct MmaMultiplier {
           for (int i = 0; i < 8 * kRuns; ++i) {
             a[r][i / 4][i % 4] = tile.pair(words[r][2 * (first_run + i / 8) + i % 2], 128u << i / 2 % 4 * 8);
           }
+#pragma unroll
+          for (int half = 0; half < 2; ++half) {
+            const u32 at = 4 * ((16 * r + 8 * half) * Tile::kWarpGranules + granule);
+            if (granule % 2 == 0) two_scales[r][half] = load_shared_floats(slot + scales + at);
+          }
         }
 
 #pragma unroll
@@ -78,7 +84,10 @@ struct MmaMultiplier {
             }
           }
 #pragma unroll
-          for (int i = 0; i < 4 * kRowTiles; ++i) sums[i / 4][t][i % 4] += unscaled[i / 4][i % 4] * scales[i / 2][granule];
+          for (int i = 0; i < 4 * kRowTiles; ++i) {
+            const float2 two = two_scales[i / 4][i / 2 % 2];
+            sums[i / 4][t][i % 4] += unscaled[i / 4][i % 4] * (granule % 2 ? two.y : two.x);
+          }
         }
       }
     }

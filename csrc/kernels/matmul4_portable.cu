@@ -78,28 +78,29 @@ struct CopyFeed {
   const Tile& tile;
   const WeightStream<Tile> weights;
   const ActivationStream<Tile> activations;
-  ScaleStream<Tile> scales{tile};
+  ScaleStream<Tile, Tile::kWarpGranules> scales{tile, threadIdx.x, blockDim.x};
   u32 slot = shared_at(kSlotsOffset), free_slot = slot;
   int copied = 0;
 
+  DEVICE u32 after(u32 at) const {
+    const u32 first = shared_at(kSlotsOffset);
+    return at == first + (tile.g.stages - 1) * tile.g.slot_bytes ? first : at + tile.g.slot_bytes;
+  }
+
+  // The table is built during a wait: for the previous kernel where this one can start early, else for the copies.
   DEVICE void begin() {
-#if __CUDA_ARCH__ >= 900
-    // Until the previous kernel has ended, only L2 and our own shared memory may be touched.
+    constexpr bool kStartsEarly = __CUDA_ARCH__ >= 900;
     scales.prefetch();
-    tile.build_pair_table();
+    if (kStartsEarly) tile.build_pair_table();
     wait_for_previous_kernel();
-    if ((tile.g.flags & 3) == 0) admit_next_kernel();
-#endif
-    scales.begin([&] {
-      const int ahead = tile.g.stages - 1;
+    admit_next_kernel();
+
+    scales.begin();
 #pragma unroll 1
-      for (int i = 0; i < ahead; ++i) copy_next();
-#if __CUDA_ARCH__ < 900
-      tile.build_pair_table();
-#endif
-      wait_for_copies(ahead);
-      __syncthreads();
-    });
+    for (int i = 1; i < tile.g.stages; ++i) copy_next();
+    if (!kStartsEarly) tile.build_pair_table();
+    wait_for_copies(tile.g.stages - 1);
+    __syncthreads();
   }
 
   DEVICE void copy_next() {
@@ -109,20 +110,20 @@ struct CopyFeed {
     }
     commit_copies();
     copied += tile.stage_k;
-    free_slot = tile.next_slot(free_slot);
+    free_slot = after(free_slot);
   }
 
   // One barrier says both that this stage has arrived and that the previous one is done with.
-  DEVICE u32 acquire(typename Tile::LaneScales& into) {
+  DEVICE u32 acquire() {
+    scales.decode_into(slot);
+    scales.fetch_next();
     wait_for_copies(tile.g.stages - 2);
     __syncthreads();
-    tile.load_scales(scales.planes(), into);
-    scales.advance();
     copy_next();
     return slot;
   }
 
-  DEVICE void release() { slot = tile.next_slot(slot); }
+  DEVICE void release() { slot = after(slot); }
 };
 
 template <typename T, int kTokens, int kGranule>

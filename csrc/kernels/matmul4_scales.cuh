@@ -1,127 +1,89 @@
-// Brings a tile's scales into shared memory. They pass through registers, so that each is decoded once.
-//
-// A load costs shared-memory bandwidth for every row that it touches, and that bandwidth limits the
-// product. So scales move in spans of 1 << span_shift stages: while one span is multiplied, each of
-// its stages prepares a part of the rows for the whole next span, in the other of two buffers.
+// Brings a tile's scales into its slots. They pass through registers, a stage ahead, so that each is decoded once.
 #pragma once
 
 #include "matmul4_tile.cuh"
 
 namespace bnb {
 
-// For the multiplying warps. A thread keeps one column of every span, and steps down the rows.
-template <typename Tile>
+// Each of `threads` threads keeps one column of every stage, and steps down its rows in at most `kSweeps` steps.
+template <typename Tile, int kSweeps>
 struct ScaleStream {
   static constexpr int kColumns = Tile::kWarpGranules;
-  static constexpr int kSweeps = Tile::kWarpRows * kColumns / kWarp;  // in a part
-  static constexpr int kMostParts = 8 / kSweeps;
-  using Part = Scales::Stored[kSweeps];
 
   const Tile& tile;
-  const int shift = tile.g.span_shift;
-  const u32 last_part = (1 << shift) - 1;
-  const u32 span_granules = kColumns << (tile.g.k_shift + shift);
-  const u32 sweep_rows = kWarp / kColumns * tile.g.row_warps >> shift;
+  const u32 thread, threads;
+  const u32 stage_granules = kColumns << tile.g.k_shift;
+  const u32 column = thread & (stage_granules - 1);
+  const int sweep_rows = threads / kColumns >> tile.g.k_shift;
   const u32 row_granules = u32(tile.k) / Tile::kGranule;
-  u32 first_granule, to;
+  u32 granule, to;
   int rows_left, granules_left;
-
-  u32 stage = 0;
-  Part fetched;
+  Scales::Stored fetched[kSweeps] = {};
   f32 offset;
 
-  DEVICE explicit ScaleStream(const Tile& tile) : tile(tile) {
-    const u32 row = threadIdx.x / kColumns >> (tile.g.k_shift + shift), column = threadIdx.x & (span_granules - 1);
-    first_granule = pinned((tile.first_row + row) * row_granules + u32(tile.first_k) / Tile::kGranule + column);
-    to = pinned(column / kColumns * tile.g.scale_plane + (row * kColumns + column % kColumns) * 4);
+  DEVICE ScaleStream(const Tile& tile, u32 thread, u32 threads) : tile(tile), thread(thread), threads(threads) {
+    const u32 row = thread / kColumns >> tile.g.k_shift;
+    granule = (tile.first_row + row) * row_granules + u32(tile.first_k) / Tile::kGranule + column;
+    to = pinned(tile.g.scales_offset + column / kColumns * tile.g.scale_plane + (row * kColumns + column % kColumns) * 4);
     rows_left = pinned(tile.rows - row);
-    granules_left = pinned(u32(tile.length) / Tile::kGranule - column);
+    granules_left = u32(tile.length) / Tile::kGranule - column;
   }
 
-  // Parts are numbered through all spans, like the stages.
-  DEVICE u32 row_of(u32 part, int sweep) const { return ((part & last_part) * kSweeps + sweep) * sweep_rows; }
-
-  DEVICE bool exists(u32 part, int sweep) const {
-    return int(row_of(part, sweep)) < rows_left && int((part >> shift) * span_granules) < granules_left;
+  DEVICE u32 block(int sweep, int ahead = 0) const {
+    const u32 mine = granule + ahead + sweep * sweep_rows * row_granules;
+    return mine >> (tile.scales.block_shift - (Tile::kGranule == 64 ? 6 : 5));
   }
 
-  DEVICE u32 block(u32 part, int sweep) const {
-    const u32 granule = first_granule + (row_of(part, sweep) * row_granules + (part >> shift) * span_granules);
-    return granule >> (tile.scales.block_shift - (Tile::kGranule == 64 ? 6 : 5));
-  }
-
-  DEVICE u32 buffer(u32 part) const {
-    return shared_at(tile.g.scales_offset) + ((part >> shift & 1) * tile.g.scale_plane << (tile.g.k_shift + shift));
-  }
-
-  // Past the end of K a scale is finite, and meets zero activations.
-  DEVICE void fetch(u32 part, Part& into) const {
-#pragma unroll
-    for (int sweep = 0; sweep < kSweeps; ++sweep) into[sweep] = tile.scales.fetch_if(exists(part, sweep), block(part, sweep));
-  }
-
-  DEVICE void decode(u32 part, const Part& stored) const {
-    f32 entries[kSweeps];
-#pragma unroll
-    for (int sweep = 0; sweep < kSweeps; ++sweep) {
-      entries[sweep] = __uint_as_float(load_shared(shared_at(kScaleBookOffset) + 4 * stored[sweep].code));
-    }
-#pragma unroll
-    for (int sweep = 0; sweep < kSweeps; ++sweep) {
-      const f32 scale = Scales::combine(entries[sweep], stored[sweep].absmax, offset);
-      store_shared(to + (buffer(part) + row_of(part, sweep) * kColumns * 4), scale);
-    }
-  }
-
-  // Warms L2 with the small things that the start and the end would otherwise wait for.
+  // Warms L2 with the small things, which would otherwise queue behind the weights.
   DEVICE void prefetch() const {
+    const int sector = tile.scales.codes ? 32 : 8;
 #pragma unroll 1
-    for (u32 part = 0; part <= last_part; ++part) {
-#pragma unroll
-      for (int sweep = 0; sweep < kSweeps; ++sweep) {
-        if (exists(part, sweep)) tile.scales.prefetch(block(part, sweep));
+    for (int sweep = 0; sweep * sweep_rows < rows_left; ++sweep) {
+#pragma unroll 1
+      for (int ahead = column * (sector - 1); ahead < (tile.g.flags & 4 ? min(granules_left, 1) : granules_left); ahead += stage_granules * sector) {
+        tile.scales.prefetch(block(sweep, ahead));
       }
     }
-    if (tile.scales.codes && threadIdx.x <= 16) {
-      prefetch_to_l2(threadIdx.x < 16 ? tile.scales.book + 16 * threadIdx.x : tile.scales.offset_pointer);
+    if (tile.scales.codes && thread <= 16) {
+      prefetch_to_l2(thread < 16 ? tile.scales.book + 16 * thread : tile.scales.offset_pointer);
     }
-    if (tile.bias && 16 * threadIdx.x < tile.rows) prefetch_to_l2(tile.bias + tile.first_row + 16 * threadIdx.x);
+    if (tile.bias && 16 * thread < tile.rows) prefetch_to_l2(tile.bias + tile.first_row + 16 * thread);
   }
 
-  // Prepares the first span. `synchronise` must wait for the group of copies that was committed
-  // just before it is called, and then for the other warps.
+  // Fetches the first stage's scales, and commits a group of copies that brings the book.
   // Plain scales decode like nested ones, with code 0 standing for 1 and no offset.
-  template <typename Synchronise>
-  DEVICE void begin(Synchronise synchronise) {
-    Part first_span[kMostParts];
-#pragma unroll
-    for (int part = 0; part < kMostParts && part <= last_part; ++part) fetch(part, first_span[part]);
+  DEVICE void begin() {
+    fetch_next();
     offset = tile.scales.offset();
     if (tile.scales.codes) {
 #pragma unroll 1
-      for (u32 i = threadIdx.x; i < 256; i += kWarp * tile.multiplying_warps) {
-        copy_word_async(shared_at(kScaleBookOffset + 4 * i), tile.scales.book + i);
-      }
-    } else if (threadIdx.x == 0) {
+      for (u32 i = thread; i < 256; i += threads) copy_word_async(shared_at(kScaleBookOffset + 4 * i), tile.scales.book + i);
+    } else if (thread == 0) {
       store_shared(shared_at(kScaleBookOffset), 1.f);
     }
     commit_copies();
-    fetch(last_part + 1, fetched);
-    synchronise();
-#pragma unroll
-    for (int part = 0; part < kMostParts && part <= last_part; ++part) decode(part, first_span[part]);
   }
 
-  DEVICE bool starts_span() const { return (stage & last_part) == 0; }
+  DEVICE void decode_into(u32 slot) const {
+    f32 entries[kSweeps];
+#pragma unroll
+    for (int sweep = 0; sweep < kSweeps; ++sweep) {
+      entries[sweep] = __uint_as_float(load_shared(shared_at(kScaleBookOffset) + 4 * fetched[sweep].code));
+    }
+#pragma unroll
+    for (int sweep = 0; sweep < kSweeps; ++sweep) {
+      const f32 scale = Scales::combine(entries[sweep], fetched[sweep].absmax, offset);
+      if (sweep * sweep_rows < rows_left) store_shared(slot + to + sweep * sweep_rows * kColumns * 4, scale);
+    }
+  }
 
-  // The shared address of this stage's planes.
-  DEVICE u32 planes() const { return buffer(stage) + ((stage & last_part) * tile.g.scale_plane << tile.g.k_shift); }
-
-  // Does this stage's part for the next span, and moves on to the next stage.
-  DEVICE void advance() {
-    ++stage;
-    decode(stage + last_part, fetched);
-    fetch(stage + last_part + 1, fetched);
+  // Past the end of K a row keeps its last scale, which meets zero activations.
+  DEVICE void fetch_next() {
+    const int rows = granules_left > 0 ? rows_left : 0;
+#pragma unroll
+    for (int sweep = 0; sweep < kSweeps; ++sweep) tile.scales.fetch_if(sweep * sweep_rows < rows, block(sweep), fetched[sweep]);
+    granule += stage_granules;
+    granules_left -= stage_granules;
   }
 };
 

@@ -32,10 +32,10 @@ constexpr int kWarpK = 128;
 //   scale book    f32[256]
 //   barriers      for the feed
 //   pair table    u32[256][32]: a byte's two weights, once for each lane so that banks never conflict
-//   `stages` slots, each 1024-byte aligned, with
+//   `stages` slots, each with
 //     weights     [1 << k_shift] planes of u8[rows][64], swizzled by `swizzle_weights`
 //     activations [2 << k_shift] planes of T[tokens][64], swizzled by `swizzle_activations`
-//   two buffers of scales, each [1 << (k_shift + span_shift)] planes of f32[rows][granules of a warp]
+//     scales      [1 << k_shift] planes of f32[rows][granules of a warp]
 constexpr u32 kScaleBookOffset = 0, kBarriersOffset = 1024, kPairTableOffset = 2048;
 constexpr u32 kSlotsOffset = kPairTableOffset + 256 * kWarp * 4;
 
@@ -61,10 +61,10 @@ struct Deal {
 
 // Worked out by `matmul4_plan.py`. Sizes and offsets are in bytes.
 struct Geometry {
-  i32 row_warps, k_shift, stages, span_shift;
+  i32 row_warps, k_shift, stages;
   Deal row_tiles;  // of 16 rows, to blockIdx.y
   Deal k_stages;   // to blockIdx.z
-  i32 w_plane, x_plane, x_offset, slot_bytes, scales_offset, scale_plane, flags, unused;
+  i32 w_plane, x_plane, x_offset, slot_bytes, scales_offset, scale_plane, flags, unused[2];
 };
 
 // kTokens    tokens in a tile
@@ -78,8 +78,6 @@ struct Tile {
   static constexpr int kWarpGranules = kWarpK / kGranule;
   // sums[r][t] is the accumulator fragment of a warp's r-th 16 rows and t-th 8 tokens.
   using Sums = f32[kWarpRows / 16][kTokens / 8][4];
-  // scales[i][j] belongs to this lane's i-th row, and to the j-th granule of its warp's part of a stage.
-  using LaneScales = f32[kWarpRows / 8][kWarpGranules];
 
   const T* bias;
   T* out;
@@ -105,7 +103,6 @@ struct Tile {
   const int stage_k = kWarpK << g.k_shift;
   const int first_k = g.k_stages.start(blockIdx.z) * stage_k;
   const int length = min(k, g.k_stages.start(blockIdx.z + 1) * stage_k) - first_k;
-  const u32 lane_scales = pinned(warp_k * g.scale_plane + (warp_row + lane / 4) * kWarpGranules * 4);
   const u32 pair_table = pinned(shared_at(kPairTableOffset + 4 * lane));
 
   // Which of eight tokens a column of the instruction holds. For mma, neighbouring columns are read
@@ -115,21 +112,7 @@ struct Tile {
   // Where this warp's part begins within a slot.
   DEVICE u32 warp_activations() const { return g.x_offset + 2 * warp_k * g.x_plane; }
   DEVICE u32 warp_weights() const { return warp_k * g.w_plane + warp_row * 64; }
-
-  DEVICE void load_scales(u32 planes, LaneScales& into) const {
-#pragma unroll
-    for (int i = 0; i < kWarpRows / 8; ++i) {
-#pragma unroll
-      for (int j = 0; j < kWarpGranules; j += 2) {
-        const float2 two = load_shared_floats(planes + lane_scales + 4 * (8 * i * kWarpGranules + j));
-        into[i][j] = two.x, into[i][j + 1] = two.y;
-      }
-    }
-  }
-
-  DEVICE u32 next_slot(u32 slot) const {
-    return slot + g.slot_bytes == shared_at(g.scales_offset) ? shared_at(kSlotsOffset) : slot + g.slot_bytes;
-  }
+  DEVICE u32 warp_scales() const { return g.scales_offset + warp_k * g.scale_plane + warp_row * kWarpGranules * 4; }
 
   // The two weights of one byte of `word`; `selector` has 128 in that byte. One dp4a yields the address.
   DEVICE u32 pair(u32 word, u32 selector) const {
@@ -158,7 +141,6 @@ struct Tile {
     f32* const staged = reinterpret_cast<f32*>(shared_memory() + kPairTableOffset);
     // The padding puts the four tokens that a warp writes at once in different banks.
     const int pitch = g.row_warps * kWarpRows + (kTeam == 1 ? 8 : 4);
-    if ((g.flags & 3) == 2) admit_next_kernel();
     __syncthreads();
     if (warp < multiplying_warps) {
 #pragma unroll

@@ -30,6 +30,7 @@ struct WgmmaMultiplier {
   const Tile& tile;
   const u32 selector = pinned(128u << tile.lane % 4 * 8);
   const u32 w = pinned(tile.warp_weights() + swizzle_weights(tile.lane / 4 * 64));
+  const u32 scales = pinned(tile.warp_scales() + tile.lane / 4 * 8);
 
   template <typename Feed>
   DEVICE void multiply(Feed& feed, typename Tile::Sums& sums) const {
@@ -37,9 +38,15 @@ struct WgmmaMultiplier {
     u32 a[2][2][4];
 #pragma unroll 1
     for (int left = tile.length; left > 0; left -= tile.stage_k) {
-      typename Tile::LaneScales scales;
-      const u32 slot = feed.acquire(scales);
+      const u32 slot = feed.acquire();
       const u64 activations = describe_operand(slot + tile.warp_activations());
+      u32 scale[2][2];  // of rows g and g + 8, by plane
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const float2 two = load_shared_floats(slot + scales + 64 * half);
+        scale[half][0] = narrow_pair<T>(two.x, two.x);
+        scale[half][1] = narrow_pair<T>(two.y, two.y);
+      }
 
 #pragma unroll
       for (int run = 0; run < 4; ++run) {
@@ -51,11 +58,10 @@ struct WgmmaMultiplier {
         if (run == 1) feed.release(left < tile.length);
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          const u32 scale = narrow_pair<T>(scales[half][run / 2], scales[half][run / 2]);
           const u32 words[4] = {chunks[half].x, chunks[half].y, chunks[half].z, chunks[half].w};
 #pragma unroll
           for (int i = 0; i < 4; ++i) {
-            a[run % 2][i / 2][i % 2 * 2 + half] = multiply_pairs<T>(tile.pair(words[i], selector), scale);
+            a[run % 2][i / 2][i % 2 * 2 + half] = multiply_pairs<T>(tile.pair(words[i], selector), scale[half][run / 2]);
           }
         }
         begin_products();

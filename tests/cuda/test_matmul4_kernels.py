@@ -6,13 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from cuda_products import product
 
 from bnb_core.cuda import matmul4
 from bnb_core.cuda.matmul4_plan import Limits, Problem, candidates
 from bnb_core.four_bit_types import FOUR_BIT_TYPES
 from bnb_core.ops.checks import BLOCK_SIZES, FLOATS
 from bnb_core.plugins.table.matmul4 import HOPPER, PORTABLE, TILINGS
+from cuda_products import product
 
 pytestmark = pytest.mark.gpu
 

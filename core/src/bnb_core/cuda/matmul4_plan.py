@@ -49,11 +49,10 @@ class Plan(NamedTuple):
     stored_tokens: int
     k_warps: int
     stages: int
-    span: int
 
 
 def lay_out(
-    problem: Problem, tiling: Tiling, groups: int, splits: int, k_warps: int, budget: int, span: int = 1
+    problem: Problem, tiling: Tiling, groups: int, splits: int, k_warps: int, budget: int, ring: int = 1 << 16
 ) -> Plan | None:
     """The plan with as many stages as `budget` bytes of shared memory hold, or None if it cannot run."""
     m, n, k, _ = problem
@@ -62,7 +61,14 @@ def lay_out(
     row_warps = 4 * ceil_div(rows, 64) if tiling.function == WGMMA else ceil_div(rows, 32)
     warp_rows = row_warps * (16 if tiling.function == WGMMA else 32)
     portable = tiling.family == PORTABLE
-    if row_warps * k_warps > tiling.max_warps or groups > min(row_tiles, _MAX_GRID_Y) or splits > k_stages:
+    feeders = 0 if portable else 2 if warp_rows * k_warps <= 256 else 4
+    warps = row_warps * k_warps + feeders
+    if (
+        row_warps * k_warps > 16
+        or warps > tiling.max_warps
+        or groups > min(row_tiles, _MAX_GRID_Y)
+        or splits > k_stages
+    ):
         return None
     if (splits > 1 and n % 4) or (not portable and (k % WARP_K or rows > _MAX_BOX_ROWS)):
         return None
@@ -72,31 +78,26 @@ def lay_out(
     w_plane, x_plane = 64 * (rows + portable), 128 * stored_tokens
     alignment = 128 if portable else 1024
     x_offset = ceil_div(k_warps * w_plane, alignment) * alignment
-    slot = ceil_div(x_offset + 2 * k_warps * x_plane, alignment) * alignment
     granules = WARP_K // tiling.granule
-    if span * granules * warp_rows > 256 * row_warps:
-        return None
-    scale_plane = 4 * (warp_rows * granules + max(granules, 32 // (k_warps * span)))
-    scale_bytes = 2 * span * k_warps * scale_plane
+    scale_plane = 4 * (warp_rows * granules + max(granules, 32 // k_warps))
+    scales_offset = x_offset + 2 * k_warps * x_plane
+    slot = ceil_div(scales_offset + k_warps * scale_plane, alignment) * alignment
 
     # cp.async refills a slot a stage after it was used, and wgmma gives one back a stage late.
     length = ceil_div(k_stages, splits)
-    useful = min(length + 1, 4) if portable else min(length, 16)
-    stages = min(useful, (budget - _SLOTS_OFFSET - scale_bytes) // slot)
-    scales_offset = _SLOTS_OFFSET + stages * slot
+    useful = min(length + 1, 4) if portable else min(length, 16, max(3, ring // (k_warps * w_plane)))
+    stages = min(useful, (budget - _SLOTS_OFFSET) // slot)
     staged_sums = 4 * k_warps * min(m, tiling.tokens) * (warp_rows + 8)
-    shared_bytes = max(scales_offset + scale_bytes, _PAIR_TABLE_OFFSET + staged_sums)
+    shared_bytes = max(_SLOTS_OFFSET + stages * slot, _PAIR_TABLE_OFFSET + staged_sums)
     if stages < min(useful, 2) or shared_bytes > budget:
         return None
 
     deals = *divmod(row_tiles, groups), *divmod(k_stages, splits)
     sizes = w_plane, x_plane, x_offset, slot, scales_offset, scale_plane
-    geometry = struct.pack(
-        "16i", row_warps, k_warps.bit_length() - 1, stages, span.bit_length() - 1, *deals, *sizes, 0, 0
-    )
+    geometry = struct.pack("16i", row_warps, k_warps.bit_length() - 1, stages, *deals, *sizes, 0, 0, 0)
     grid = ceil_div(m, tiling.tokens), groups, splits
-    threads = 32 * (row_warps * k_warps + tiling.copying_warps)
-    return Plan(tiling, grid, threads, shared_bytes, geometry, rows, stored_tokens, k_warps, stages, span)
+    threads = 32 * warps
+    return Plan(tiling, grid, threads, shared_bytes, geometry, rows, stored_tokens, k_warps, stages)
 
 
 def candidates(problem: Problem, limits: Limits) -> Iterator[Plan]:
@@ -111,7 +112,7 @@ def candidates(problem: Problem, limits: Limits) -> Iterator[Plan]:
             continue
         for splits in (1, 2, 3, 4, 6, 8):
             others = ceil_div(m, tiling.tokens) * splits
-            most_tiles = min(16, tiling.max_warps * (1 if tiling.function == WGMMA else 2))
+            most_tiles = min(16, (tiling.max_warps - 1) // 4 * 4 if tiling.function == WGMMA else 16)
             least = ceil_div(ceil_div(row_tiles, most_tiles) * others, limits.multiprocessors)
             options = {
                 min(row_tiles, waves * limits.multiprocessors // others) for waves in {least, least + 1, 2 * least}
@@ -119,8 +120,8 @@ def candidates(problem: Problem, limits: Limits) -> Iterator[Plan]:
             for groups in sorted(options - {0}):
                 for k_warps in (1, 2, 4, 8, 16):
                     plans = (
-                        lay_out(problem, tiling, groups, splits, k_warps, budget, max(1, warps // k_warps))
-                        for budget in (limits.shared_per_block, half)
-                        for warps in (1, 4, 8)
+                        lay_out(problem, tiling, groups, splits, k_warps, b, ring)
+                        for b in (limits.shared_per_block, half)
+                        for ring in (40 << 10, 64 << 10, 100 << 10)
                     )
                     yield from dict.fromkeys(plan for plan in plans if plan and plan.threads >= 128)

@@ -19,15 +19,11 @@ class Tiling(NamedTuple):
     function: str
     tokens: int
     granule: int  # consecutive weights that must share a scale
-    max_warps: int  # that multiply
+    max_warps: int
 
     @property
     def family(self) -> str:
         return PORTABLE if self.function == PORTABLE else HOPPER
-
-    @property
-    def copying_warps(self) -> int:
-        return 0 if self.family == PORTABLE else 1
 
 
 TMA, WGMMA = "matmul4_tma", "matmul4_wgmma"
@@ -38,13 +34,12 @@ TILINGS = (
     Tiling(PORTABLE, 64, 64, 8),
     Tiling(PORTABLE, 8, 32, 16),
     Tiling(PORTABLE, 32, 32, 8),
-    Tiling(TMA, 8, 64, 16),
-    Tiling(TMA, 16, 64, 15),
-    Tiling(TMA, 32, 64, 11),
-    Tiling(WGMMA, 16, 64, 16),
-    Tiling(WGMMA, 32, 64, 16),
-    Tiling(WGMMA, 64, 64, 16),
-    Tiling(WGMMA, 128, 64, 12),
+    Tiling(TMA, 8, 64, 20),
+    Tiling(TMA, 16, 64, 20),
+    Tiling(TMA, 32, 64, 12),
+    Tiling(WGMMA, 32, 64, 20),
+    Tiling(WGMMA, 64, 64, 20),
+    Tiling(WGMMA, 128, 64, 16),
 )
 
 _POINTERS = "const {T}* x, const u8* packed"
@@ -60,7 +55,7 @@ def _tiled(family: str, operands: str) -> tuple[Kernel, ...]:
         for kernel in variants(
             tiling.function,
             f"{operands}, {_RESULT}, f32* partials, {_WEIGHTS}, f32 gain, i32 geometry[16]",
-            max_threads=32 * (tiling.max_warps + tiling.copying_warps),
+            max_threads=32 * tiling.max_warps,
             T=HALVES,
             tokens=[tiling.tokens],
             granule=[tiling.granule],
