@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from . import functional as functional
     from . import nn as nn
     from . import ops as ops
+    from . import optim as optim
     from .conversion import quantize as quantize
     from .functional import MatmulLtState as MatmulLtState
     from .functional import matmul as matmul
@@ -25,6 +26,7 @@ _LAZY = {
     "matmul_4bit": "functional",
     "nn": "nn",
     "ops": "ops",
+    "optim": "optim",
     "quantize": "conversion",
 }
 

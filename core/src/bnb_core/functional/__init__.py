@@ -24,4 +24,9 @@ from .int8_state import MatmulLtState as MatmulLtState
 from .matmul4 import MatMul4Bit as MatMul4Bit
 from .matmul4 import gemv_4bit as gemv_4bit
 from .matmul4 import matmul_4bit as matmul_4bit
+from .optim import optimizer_update_8bit_blockwise as optimizer_update_8bit_blockwise
+from .optim import optimizer_update_32bit as optimizer_update_32bit
+from .paging import GlobalPageManager as GlobalPageManager
+from .paging import get_paged as get_paged
+from .paging import prefetch_tensor as prefetch_tensor
 from .quant_state import QuantState as QuantState

@@ -7,3 +7,4 @@ from . import blockwise as blockwise
 from . import four_bit as four_bit
 from . import int8 as int8
 from . import matmul4 as matmul4
+from . import optim as optim

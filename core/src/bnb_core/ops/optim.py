@@ -1,0 +1,129 @@
+"""Optimizer steps: for a batch of parameters, and as operators for one."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from ..cuda.gpu import gpu_for
+from ..cuda.optim import Plan, fingerprint
+from ..optimizer_step import RULES, Batch, Rule, Settings
+from ..reference import optim as reference
+from .checks import check_choice
+from .library import operator
+from .optim_checks import check_batch, check_dense, check_memory, check_settings, check_steps
+
+_VERSIONS_TAKE_LISTS = torch.__version__ >= "2.5"
+
+
+class Update(NamedTuple):
+    """A step that has passed its checks. A caller with several can so take all of them or none."""
+
+    settings: Settings
+    batch: Batch
+    plan: Plan | None = None
+    grad_addresses: list[int] | None = None
+
+    def run(self) -> None:
+        if self.plan is None or self.grad_addresses is None:
+            reference.update(self.settings, self.batch)
+            return
+        self.plan(self.settings, self.batch, self.grad_addresses)
+        # Autograd must learn of the change, as it does of any in-place operation.
+        if _VERSIONS_TAKE_LISTS:
+            increment_version(self.batch.params)
+        else:
+            for param in self.batch.params:
+                increment_version(param)
+
+
+def find_rule(optimizer_name: str) -> Rule:
+    check_choice("optimizer_name", optimizer_name, RULES)
+    return RULES[optimizer_name]
+
+
+def prepare(settings: Settings, batch: Batch, plan: Plan | None = None) -> Update:
+    """Check a step, whose gradients have passed `check_dense`. A `plan` that still fits saves most of that."""
+    check_settings(settings)
+    check_steps(batch.steps)
+    first = batch.params[0]
+    if isinstance(settings.lr, Tensor):
+        # Kernels read a rate that is on a GPU when they run, so it can change between replays of a graph.
+        lr = settings.lr.reshape(())
+        settings = settings._replace(lr=float(lr) if lr.is_cpu else lr.to(first.device, torch.float32))
+    grad_addresses = list(map(Tensor.data_ptr, batch.grads))
+    if 0 in grad_addresses:
+        for grad in batch.grads:
+            check_memory("A gradient", grad)
+    if plan is None or plan.fingerprint != fingerprint(settings, batch):
+        check_batch(settings, batch)
+        gpu = gpu_for(first)
+        plan = None if gpu is None else Plan(gpu, settings, batch)
+    return Update(settings, batch, plan, grad_addresses)
+
+
+def _update_one(
+    settings: Settings, g: Tensor, p: Tensor, step: int, tensors: Mapping[str, Tensor | None], eight_bit: bool
+) -> None:
+    def need(key: str) -> Tensor:
+        if (tensor := tensors[key]) is None:
+            raise ValueError(f"{key} is None, but the {settings.rule.name} rule needs it")
+        return tensor
+
+    check_dense([g])
+    state = {key: [need(key)] for key in settings.rule.state_layout(p.shape, eight_bit)}
+    if settings.max_unorm > 0 and tensors["unorm_vec"] is not None:
+        state["unorm_vec"] = [need("unorm_vec")]
+    books = [need(key) for key in settings.rule.book_keys if eight_bit]
+    prepare(settings, Batch([p], [g], state, books, [step], [0])).run()
+
+
+def _no_result(optimizer_name: str, *arguments: object) -> None:
+    find_rule(optimizer_name)
+
+
+@operator(
+    "optimizer_update_32bit(str optimizer_name, Tensor(a0!) g, Tensor(a1!) p, Tensor(a2!) state1, "
+    "Tensor(a3!)? state2, Tensor(a4!)? unorm_vec, float max_unorm, float param_norm, float beta1, float beta2, "
+    "float beta3, float alpha, float eps, float weight_decay, int step, float lr, float gnorm_scale, "
+    "bool skip_zeros=False) -> ()",
+    _no_result,
+)
+def optimizer_update_32bit(
+    optimizer_name: str, g: Tensor, p: Tensor, state1: Tensor, state2: Tensor | None, unorm_vec: Tensor | None,
+    max_unorm: float, param_norm: float, beta1: float, beta2: float, beta3: float, alpha: float, eps: float,
+    weight_decay: float, step: int, lr: float, gnorm_scale: float, skip_zeros: bool = False,
+) -> None:  # fmt: skip
+    """A negative `param_norm` is measured on the device."""
+    settings = Settings(
+        *(find_rule(optimizer_name), lr, beta1, beta2, beta3, eps, weight_decay, alpha),
+        gradient_scale=gnorm_scale,
+        skip_zeros=bool(skip_zeros),
+        max_unorm=max_unorm,
+        param_norm=param_norm,
+    )
+    _update_one(settings, g, p, step, {"state1": state1, "state2": state2, "unorm_vec": unorm_vec}, eight_bit=False)
+
+
+@operator(
+    "optimizer_update_8bit_blockwise(str optimizer_name, Tensor(a0!) g, Tensor(a1!) p, Tensor(a2!) state1, "
+    "Tensor(a3!)? state2, float beta1, float beta2, float beta3, float alpha, float eps, int step, float lr, "
+    "Tensor(a4!) qmap1, Tensor(a5!)? qmap2, Tensor(a6!) absmax1, Tensor(a7!)? absmax2, float weight_decay, "
+    "float gnorm_scale, bool skip_zeros=False) -> ()",
+    _no_result,
+)
+def optimizer_update_8bit_blockwise(
+    optimizer_name: str, g: Tensor, p: Tensor, state1: Tensor, state2: Tensor | None, beta1: float, beta2: float,
+    beta3: float, alpha: float, eps: float, step: int, lr: float, qmap1: Tensor, qmap2: Tensor | None,
+    absmax1: Tensor, absmax2: Tensor | None, weight_decay: float, gnorm_scale: float, skip_zeros: bool = False,
+) -> None:  # fmt: skip
+    """The code books must ascend."""
+    settings = Settings(
+        *(find_rule(optimizer_name), lr, beta1, beta2, beta3, eps, weight_decay, alpha),
+        gradient_scale=gnorm_scale,
+        skip_zeros=bool(skip_zeros),
+    )
+    tensors = {"state1": state1, "state2": state2, "absmax1": absmax1, "absmax2": absmax2}
+    _update_one(settings, g, p, step, {**tensors, "qmap1": qmap1, "qmap2": qmap2}, eight_bit=True)

@@ -1,0 +1,176 @@
+"""Optimizers that follow one of the update rules, a whole group of parameters at a time."""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from ..cuda.optim import Plan
+from ..ops.optim import Update, find_rule, prepare
+from ..ops.optim_checks import check_dense
+from ..optimizer_step import Batch, Rule, Settings
+from .base import ARGS_DEFAULTS, MockArgs, Optimizer8bit
+from .checkpoint import TENSOR_KEYS, conform
+from .manager import Config
+from .options import EXTRA_DEFAULTS, check_options, parse_betas, settings_from, uses_8bit
+from .step_counts import refuse_capture
+
+# A parameter's position in its group, the parameter, its gradient and its state.
+_Member = tuple[int, Tensor, Tensor, Config]
+
+
+class RuleOptimizer(Optimizer8bit):
+    """Updates in batches, unless a subclass replaces one of the methods that expect a call for each parameter."""
+
+    def __init__(
+        self, optimizer_name: str, params: ParamsT, defaults: Config, args: Any, is_paged: bool, **options: Any
+    ) -> None:
+        self.optimizer_name = optimizer_name
+        self.args = MockArgs({name: options[name] for name in ARGS_DEFAULTS}) if args is None else args
+        defaults |= {name: options[name] for name, usual in EXTRA_DEFAULTS.items() if options.get(name, usual) != usual}
+        defaults["betas"] = parse_betas(defaults["betas"])
+        check_options(self._rule, self._group_config(defaults))
+        super().__init__(params, defaults, is_paged=is_paged)
+
+    @property
+    def _rule(self) -> Rule:
+        return find_rule(self.optimizer_name)
+
+    def _forget_steps(self) -> None:
+        super()._forget_steps()
+        self._plans: dict[tuple[int, int], Plan | None] = {}
+
+    def __getstate__(self) -> Config:
+        return super().__getstate__() | {"optimizer_name": self.optimizer_name}
+
+    def __setstate__(self, state: Config) -> None:
+        if "args" not in state and not hasattr(self, "args"):
+            state = self._class_settings() | state
+        super().__setstate__(state)
+        for group in self.param_groups:
+            for name in self.defaults.keys() & EXTRA_DEFAULTS.keys():
+                group.setdefault(name, self.defaults[name])
+
+    @classmethod
+    def _class_settings(cls) -> Config:
+        """What a pickle made by bitsandbytes leaves out."""
+        construct: Any = cls
+        needs_arguments = inspect.signature(cls).parameters["lr"].default is inspect.Parameter.empty
+        blank = construct([torch.zeros(1)], **({"lr": 0, "momentum": 0.5} if needs_arguments else {}))
+        return {name: getattr(blank, name) for name in ("args", "is_paged", "optimizer_name")}
+
+    def add_param_group(self, param_group: Config) -> None:
+        if isinstance(param_group, dict):  # torch refuses anything else
+            check_options(self._rule, self._group_config(self.defaults | param_group))
+        super().add_param_group(param_group)
+
+    def _replaces(self, *methods: str) -> bool:
+        return any(getattr(getattr(self, m), "__func__", None) is not getattr(RuleOptimizer, m) for m in methods)
+
+    def _conform(self, p: Tensor, state: Config) -> Config:
+        if self._replaces("init_state"):
+            return state
+        shape = p.shape
+        # Entries of its own show that a subclass may be updating something else, such as a projection of `p`.
+        if state.keys() - {"step", *TENSOR_KEYS} and isinstance(state.get("state1"), Tensor):
+            shape = state["state1"].shape[self._rule.states == 3 :]
+        return conform(state, self._rule, shape)
+
+    @torch.no_grad()
+    def init_state(self, group: Config, p: Tensor, gindex: int, pindex: int) -> None:
+        """Give `p` zero state. Its bit width stays as it is chosen here."""
+        config = self.get_config(gindex, pindex, group)
+        eight_bit = uses_8bit(config) and p.numel() >= config["min_8bit_size"]
+        layout = self._rule.state_layout(p.shape, eight_bit)
+        state: Config = {key: self._storage.empty(p, key, *form).zero_() for key, form in layout.items()}
+        for key, name in zip(self._rule.book_keys, ("dynamic", "udynamic") if eight_bit else (), strict=False):
+            state[key] = self._storage.copy(p, key, self.name2qmap[name])
+        if config["max_unorm"] > 0:
+            state["unorm_vec"] = _new_unorm(p)
+        self.state[p].update(step=0, **state)
+
+    @torch.no_grad()
+    def update_step(self, group: Config, p: Tensor, gindex: int, pindex: int) -> None:
+        """Take one step for `p` alone."""
+        if p.grad is None:
+            raise ValueError("update_step needs a parameter that has a gradient")
+        check_dense([p.grad])
+        settings = settings_from(self._rule, self.get_config(gindex, pindex, group))
+        self._step_counts.reserve([p])
+        update, states = self._prepare(settings, gindex, [(pindex, p, p.grad, self.state[p])])
+        self._plans[gindex, pindex] = update.plan
+        _run(update, states)
+
+    def _update(self, grads: Sequence[Mapping[int, Tensor]]) -> None:
+        # One launch must not update a parameter twice.
+        repeats = any(len(set(map(id, group["params"]))) < len(group["params"]) for group in self.param_groups)
+        if repeats or self._replaces("update_step", "get_config", "prefetch_state"):
+            super()._update(grads)
+            return
+        # Everything is checked before anything changes.
+        prepared = {
+            (gindex, members[0][0]): self._prepare(settings, gindex, members)
+            for gindex, group in enumerate(self.param_groups)
+            for settings, members in self._batches(gindex, group, grads[gindex])
+        }
+        self._plans = {position: update.plan for position, (update, _) in prepared.items()}
+        for update, states in prepared.values():
+            _run(update, states)
+
+    def _batches(
+        self, gindex: int, group: Config, grads: Mapping[int, Tensor]
+    ) -> Iterator[tuple[Settings, list[_Member]]]:
+        """A group's parameters, split by device, storage and overrides."""
+        params, all_states = group["params"], self.state
+        overridden = self._overrides or self.mng.pid2config or self.mng.index2config
+        batches: dict[Hashable, list[_Member]] = defaultdict(list)
+        fresh = []
+        for pindex, grad in grads.items():
+            p = params[pindex]
+            state = all_states[p]
+            if not state:
+                refuse_capture(p)
+                self.init_state(group, p, gindex, pindex)
+                fresh.append(p)
+            own = overridden and tuple((name, id(value)) for name, value in self._override((gindex, pindex), p).items())
+            key = p.get_device(), id(state.get("qmap1")), id(state.get("qmap2")), own or None
+            batches[key].append((pindex, p, grad, state))
+        self._step_counts.reserve(fresh)
+        for members in batches.values():
+            yield settings_from(self._rule, self.get_config(gindex, members[0][0], group)), members
+
+    def _prepare(self, settings: Settings, gindex: int, members: list[_Member]) -> tuple[Update, Sequence[Config]]:
+        pindices, params, grads, states = zip(*members, strict=True)
+        counters = self._step_counts.counters(params)
+        eight_bit = "qmap1" in states[0]
+        keys = list(settings.rule.state_layout((), eight_bit))
+        if settings.max_unorm > 0:
+            keys.append("unorm_vec")
+            for p, state in zip(params, states, strict=True):
+                if "unorm_vec" not in state:
+                    state["unorm_vec"] = _new_unorm(p)
+        try:
+            columns = {key: list(map(itemgetter(key), states)) for key in keys}
+            books = [states[0][key] for key in settings.rule.book_keys if eight_bit]
+            advance = 0 if counters else 1
+            steps = [state["step"] + advance for state in states]
+        except KeyError as error:
+            raise ValueError(f"A parameter's state lacks {error}; clear it to start that parameter afresh") from None
+        ids = [(gindex << 20) + pindex & 0xFFFFFFFF for pindex in pindices]
+        batch = Batch(params, grads, columns, books, steps, ids, counters, self.is_paged)
+        return prepare(settings, batch, self._plans.get((gindex, pindices[0]))), states
+
+
+def _new_unorm(p: Tensor) -> Tensor:
+    return torch.zeros(1, dtype=torch.float32, device=p.device)
+
+
+def _run(update: Update, states: Sequence[Config]) -> None:
+    update.run()
+    for state, step in zip(states, update.batch.steps, strict=True):
+        state["step"] = step

@@ -1,0 +1,52 @@
+"""Where an optimizer's state tensors live."""
+
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..cuda.paging import can_page, is_paged
+from ..functional.paging import get_paged
+from ..optimizer_step import BOOK_KEYS
+
+_PAGED_KEYS = ("state1", "state2")
+# Smaller parameters are not worth a page.
+_MIN_PAGED_SIZE = 100_000
+
+
+class Storage:
+    """Allocates one optimizer's state beside its parameters, or in unified memory."""
+
+    def __init__(self, paged: bool) -> None:
+        self._paged = paged
+        self._warned = False
+        self._books: dict[tuple[torch.device, tuple[float, ...]], Tensor] = {}
+
+    def _pages(self, param: Tensor, key: str) -> bool:
+        if self._paged and not can_page(param.device) and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"Paged optimizers need an NVIDIA GPU, so state on {param.device} is allocated normally", stacklevel=2
+            )
+        return self._paged and can_page(param.device) and key in _PAGED_KEYS and param.numel() >= _MIN_PAGED_SIZE
+
+    def empty(self, param: Tensor, key: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        if self._pages(param, key):
+            return get_paged(*shape, dtype=dtype, device=param.device)
+        return torch.empty(shape, dtype=dtype, device=param.device)
+
+    def copy(self, param: Tensor, key: str, tensor: Tensor) -> Tensor:
+        """A contiguous copy where it belongs. Equal books become one, so that their parameters share a launch."""
+        if key not in BOOK_KEYS:
+            return self.empty(param, key, tensor.shape, tensor.dtype).copy_(tensor.detach())
+        content = param.device, tuple(tensor.tolist())
+        if content not in self._books:
+            self._books[content] = tensor.detach().to(param.device, copy=True)
+        return self._books[content]
+
+    def holds(self, param: Tensor, key: str, tensor: Tensor) -> bool:
+        """Whether `tensor` already is where it belongs."""
+        if key in BOOK_KEYS:
+            return tensor.device == param.device and any(tensor is book for book in self._books.values())
+        return tensor.device == param.device and (is_paged(tensor) or not self._pages(param, key))
