@@ -254,7 +254,7 @@ def test_a_weight_that_lost_its_class_still_works(layer, x):
 @pytest.mark.gpu
 def test_offloading_frees_the_gpu_and_comes_back(gpu):
     layer, x = LinearNF4(512, 256).cuda(), torch.randn(3, 512, device="cuda")
-    expected = layer(x)
+    expected = layer(x).detach()
     before = torch.cuda.memory_allocated()
     layer.cpu()
     assert before - torch.cuda.memory_allocated() >= 512 * 256 * (1 / 2 + 1 / 64)
