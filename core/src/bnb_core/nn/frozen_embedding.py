@@ -1,0 +1,48 @@
+"""What the quantized embeddings share."""
+
+import warnings
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.types import Device
+
+from .linear4 import _plain_tensors
+
+E = TypeVar("E", bound="FrozenEmbedding")
+
+
+def dtype_after(convert: Callable[[Tensor], Tensor], dtype: torch.dtype) -> torch.dtype:
+    """What one of `nn.Module`'s conversions makes of a floating-point dtype."""
+    return convert(torch.empty(0, dtype=dtype, device="cpu")).dtype
+
+
+class FrozenEmbedding(nn.Embedding):
+    """A table that is quantized by its first move to a device. Rows come back in `dtype`, which follows casts."""
+
+    def __init__(self, num_embeddings: int, embedding_dim: int, device: Device, dtype: torch.dtype | None) -> None:
+        super().__init__(num_embeddings, embedding_dim, device=device, dtype=dtype)
+        self.dtype = self.weight.dtype
+
+    def _decode(self, rows: Tensor, dtype: torch.dtype) -> Tensor | None:
+        """These rows of the table, or None if it is not quantized yet."""
+        raise NotImplementedError
+
+    def forward(self, input: Tensor) -> Tensor:
+        with _plain_tensors():
+            rows = self._decode(input, torch.float32 if self.dtype is torch.float64 else self.dtype)
+        if rows is None:
+            if not input.is_meta:
+                message = f"This {type(self).__name__} is not quantized yet; call .to(device) on it, even on a CPU"
+                warnings.warn(message, stacklevel=4)
+            rows = nn.functional.embedding(input, self.weight)
+        return rows if rows.dtype is self.dtype else rows.to(self.dtype)
+
+    def _apply(self: E, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> E:
+        self._convert(fn, recurse)
+        self.dtype = dtype_after(fn, self.dtype)
+        return self
+
+    def _convert(self, fn: Callable[[Tensor], Tensor], recurse: bool) -> None:
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
