@@ -106,11 +106,15 @@ class Batch(NamedTuple):
     books: Sequence[Tensor]
     # The number of this step, from 1. With `counters`, each is advanced and then added to it.
     steps: Sequence[int]
-    # 32-bit numbers that give each parameter its own random rounding.
-    ids: Sequence[int]
+    # Where the parameters are in their optimizer, which gives each its own random rounding.
+    positions: Sequence[int] = (0,)
+    group: int = 0
     counters: Sequence[Tensor] = ()
     # Whether some of the state may be in unified memory.
     paged: bool = False
+
+    def noise_id(self, item: int) -> int:
+        return ((self.group << 20) + self.positions[item]) % 2**32
 
 
 def log_beta(beta: float) -> float:

@@ -28,22 +28,18 @@ def fingerprint(settings: Settings, batch: Batch) -> list[object]:
 
     This is most of a step's host time, so the loops are `map`s.
     """
-    found: list[object] = [settings.rule, settings.rounding_seed is None, batch.paged, batch.ids, tuple(batch.state)]
+    found: list[object] = [settings.rule, settings.rounding_seed is None, tuple(batch.state), batch.paged]
     first = batch.steps[0]
-    found.append([step - first for step in batch.steps])
+    found += batch.group, batch.positions, [step - first for step in batch.steps]
     for tensors in (batch.params, batch.grads):
         found += list(map(_dtype, tensors)), list(map(Tensor.numel, tensors))
-        if not all(map(Tensor.is_contiguous, tensors)):
-            found.append([tensor.is_contiguous() or (tensor.shape, tensor.stride()) for tensor in tensors])
-        found.append(None)
+        found.append(all(map(Tensor.is_contiguous, tensors)) or [(tensor.shape, tensor.stride()) for tensor in tensors])
     found += list(map(Tensor.data_ptr, batch.params)), list(map(Tensor.get_device, batch.grads))
     for tensors in (*batch.state.values(), batch.books, batch.counters):
         found += list(map(Tensor.data_ptr, tensors)), list(map(_nbytes, tensors))
     # A table is freed in the order of the stream that made it, and one made in a capture exists only on replay.
-    found.append(
-        object() if torch.cuda.is_current_stream_capturing() else torch.cuda.current_stream(batch.params[0].device)
-    )
-    return found
+    capturing = torch.cuda.is_current_stream_capturing()
+    return [*found, object() if capturing else torch.cuda.current_stream(batch.params[0].device)]
 
 
 def _paged_state(batch: Batch, items: range) -> list[Tensor]:

@@ -77,7 +77,7 @@ def build_table(gpu: Gpu, rule: Rule, batch: Batch, items: range) -> Table:
                 layout(param),
                 layout(batch.grads[item]),
                 batch.steps[item] - batch.steps[0],
-                batch.ids[item],
+                batch.noise_id(item),
             )
         )
     data = b"".join(rows) + struct.pack(f"{len(layouts)}Q", *layouts)

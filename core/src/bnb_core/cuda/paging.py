@@ -17,13 +17,18 @@ _HOST = -1  # CU_DEVICE_CPU
 
 # Paging needs the driver but no kernels, so it works without a plugin.
 _device = functools.cache(driver.Device)
+_unfreed: list[tuple[driver.Device, c_uint64]] = []
 
 
 def _free(device: driver.Device, address: c_uint64) -> None:
-    with device.current():
-        # Unlike torch's allocator, the driver does not know which queued kernels still use the memory.
-        driver.call("cuCtxSynchronize")
-        driver.call("cuMemFree_v2", address)
+    _unfreed.append((device, address))
+    # Freeing would spoil a graph capture, so what the collector finds during one goes with the next.
+    while _unfreed and not torch.cuda.is_current_stream_capturing():
+        device, address = _unfreed.pop()
+        with device.current():
+            # Unlike torch's allocator, the driver does not know which queued kernels still use the memory.
+            driver.call("cuCtxSynchronize")
+            driver.call("cuMemFree_v2", address)
 
 
 class _Allocation:

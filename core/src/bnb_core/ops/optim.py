@@ -77,7 +77,7 @@ def _update_one(
     if settings.max_unorm > 0 and tensors["unorm_vec"] is not None:
         state["unorm_vec"] = [need("unorm_vec")]
     books = [need(key) for key in settings.rule.book_keys if eight_bit]
-    prepare(settings, Batch([p], [g], state, books, [step], [0])).run()
+    prepare(settings, Batch([p], [g], state, books, [step])).run()
 
 
 def _no_result(optimizer_name: str, *arguments: object) -> None:

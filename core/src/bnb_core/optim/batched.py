@@ -3,8 +3,9 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from itertools import repeat
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,15 +14,21 @@ from torch.optim.optimizer import ParamsT
 from ..cuda.optim import Plan
 from ..ops.optim import Update, find_rule, prepare
 from ..ops.optim_checks import check_dense
-from ..optimizer_step import Batch, Rule, Settings
+from ..optimizer_step import Batch, Rule
 from .base import ARGS_DEFAULTS, MockArgs, Optimizer8bit
 from .checkpoint import TENSOR_KEYS, conform
 from .manager import Config
 from .options import EXTRA_DEFAULTS, check_options, parse_betas, settings_from, uses_8bit
 from .step_counts import refuse_capture
 
-# A parameter's position in its group, the parameter, its gradient and its state.
-_Member = tuple[int, Tensor, Tensor, Config]
+
+class _Members(NamedTuple):
+    """Parameters of one group that can share a launch."""
+
+    pindices: list[int]
+    params: list[Tensor]
+    grads: list[Tensor]
+    states: list[Config]
 
 
 class RuleOptimizer(Optimizer8bit):
@@ -100,9 +107,8 @@ class RuleOptimizer(Optimizer8bit):
         if p.grad is None:
             raise ValueError("update_step needs a parameter that has a gradient")
         check_dense([p.grad])
-        settings = settings_from(self._rule, self.get_config(gindex, pindex, group))
         self._step_counts.reserve([p])
-        update, states = self._prepare(settings, gindex, [(pindex, p, p.grad, self.state[p])])
+        update, states = self._prepare(gindex, group, _Members([pindex], [p], [p.grad], [self.state[p]]))
         self._plans[gindex, pindex] = update.plan
         _run(update, states)
 
@@ -114,38 +120,45 @@ class RuleOptimizer(Optimizer8bit):
             return
         # Everything is checked before anything changes.
         prepared = {
-            (gindex, members[0][0]): self._prepare(settings, gindex, members)
+            (gindex, members.pindices[0]): self._prepare(gindex, group, members)
             for gindex, group in enumerate(self.param_groups)
-            for settings, members in self._batches(gindex, group, grads[gindex])
+            for members in self._batches(gindex, group, grads[gindex])
         }
         self._plans = {position: update.plan for position, (update, _) in prepared.items()}
         for update, states in prepared.values():
             _run(update, states)
 
-    def _batches(
-        self, gindex: int, group: Config, grads: Mapping[int, Tensor]
-    ) -> Iterator[tuple[Settings, list[_Member]]]:
-        """A group's parameters, split by device, storage and overrides."""
-        params, all_states = group["params"], self.state
-        overridden = self._overrides or self.mng.pid2config or self.mng.index2config
-        batches: dict[Hashable, list[_Member]] = defaultdict(list)
-        fresh = []
-        for pindex, grad in grads.items():
-            p = params[pindex]
-            state = all_states[p]
-            if not state:
-                refuse_capture(p)
-                self.init_state(group, p, gindex, pindex)
-                fresh.append(p)
-            own = overridden and tuple((name, id(value)) for name, value in self._override((gindex, pindex), p).items())
-            key = p.get_device(), id(state.get("qmap1")), id(state.get("qmap2")), own or None
-            batches[key].append((pindex, p, grad, state))
-        self._step_counts.reserve(fresh)
-        for members in batches.values():
-            yield settings_from(self._rule, self.get_config(gindex, members[0][0], group)), members
+    def _batches(self, gindex: int, group: Config, grads: Mapping[int, Tensor]) -> Iterator[_Members]:
+        """A group's parameters, split by device, storage and overrides. Host time matters, hence the `map`s."""
+        pindices = list(grads)
+        params = list(map(group["params"].__getitem__, pindices))
+        states = list(map(self.state.__getitem__, params))
+        if not all(states):
+            for pindex, p, state in zip(pindices, params, states, strict=True):
+                if not state:
+                    refuse_capture(p)
+                    self.init_state(group, p, gindex, pindex)
+            states = list(map(self.state.__getitem__, params))
+            self._step_counts.reserve(params)
 
-    def _prepare(self, settings: Settings, gindex: int, members: list[_Member]) -> tuple[Update, Sequence[Config]]:
-        pindices, params, grads, states = zip(*members, strict=True)
+        traits: list[list[Hashable]] = [list(map(Tensor.get_device, params))]
+        traits += [list(map(id, map(dict.get, states, repeat(key)))) for key in self._rule.book_keys]
+        if self._overrides or self.mng.pid2config or self.mng.index2config:
+            overrides = map(self._override, zip(repeat(gindex), pindices), params)
+            traits.append([(*override, *map(id, override.values())) for override in overrides])
+        columns: tuple[list[Any], ...] = pindices, params, list(grads.values()), states
+        if all(len(set(trait)) == 1 for trait in traits):
+            yield _Members(*columns)
+            return
+        batches = defaultdict(list)
+        for item, key in enumerate(zip(*traits, strict=True)):
+            batches[key].append(item)
+        for items in batches.values():
+            yield _Members(*(list(map(column.__getitem__, items)) for column in columns))
+
+    def _prepare(self, gindex: int, group: Config, members: _Members) -> tuple[Update, Sequence[Config]]:
+        pindices, params, grads, states = members
+        settings = settings_from(self._rule, self.get_config(gindex, pindices[0], group))
         counters = self._step_counts.counters(params)
         eight_bit = "qmap1" in states[0]
         keys = list(settings.rule.state_layout((), eight_bit))
@@ -161,8 +174,7 @@ class RuleOptimizer(Optimizer8bit):
             steps = [state["step"] + advance for state in states]
         except KeyError as error:
             raise ValueError(f"A parameter's state lacks {error}; clear it to start that parameter afresh") from None
-        ids = [(gindex << 20) + pindex & 0xFFFFFFFF for pindex in pindices]
-        batch = Batch(params, grads, columns, books, steps, ids, counters, self.is_paged)
+        batch = Batch(params, grads, columns, books, steps, pindices, gindex, counters, self.is_paged)
         return prepare(settings, batch, self._plans.get((gindex, pindices[0]))), states
 
 

@@ -121,5 +121,5 @@ def update(settings: Settings, batch: Batch) -> None:
             else:
                 moved = (strip.param - step_size * strip.direction).to(between).float() * kept
             if seed is not None:
-                moved = round_stochastically(moved, start, noise_key(seed, batch.ids[item], step))
+                moved = round_stochastically(moved, start, noise_key(seed, batch.noise_id(item), step))
             strip.commit(moved.to(param.dtype))

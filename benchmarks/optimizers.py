@@ -1,0 +1,112 @@
+"""Wall time of one optimizer step, beside torch's fused AdamW and bitsandbytes."""
+
+import torch
+
+import harness
+
+WORKLOADS = {"60 × 4096×4096": [(4096, 4096)] * 60, "448 × 16×4096": [(16, 4096)] * 448}
+FAMILIES = ("AdamW", "AdEMAMix", "LAMB", "Lion", "SGD", "LARS", "RMSprop", "Adagrad")
+# bitsandbytes has no CUDA kernels for these.
+NOT_UPSTREAM = ("LAMB8bit", "LARS8bit")
+
+
+def parameters(shapes, dtype):
+    params = [torch.nn.Parameter(torch.randn(shape, dtype=dtype, device="cuda").mul_(0.02)) for shape in shapes]
+    for p in params:
+        p.grad = torch.randn_like(p).mul_(0.01)
+    return params
+
+
+def milliseconds(optimizer):
+    """From an idle GPU until it is idle again, so the host's time counts in full."""
+    optimizer.step()
+    return harness.wall_time(optimizer.step, calls=1, rounds=9) / 1e3
+
+
+def state_bytes(optimizer):
+    tensors = {t.data_ptr(): t for state in optimizer.state.values() for t in state.values() if torch.is_tensor(t)}
+    return sum(t.nbytes for t in tensors.values()) / sum(p.numel() for p in optimizer.state)
+
+
+def measure_adamw(library, params):
+    optimizer = library.optim.AdamW8bit(params)
+    found = {"time": milliseconds(optimizer), "bytes": state_bytes(optimizer)}
+    if library.__name__ == "bnb_core":
+        found["graph"] = harness.gpu_time([optimizer.step]) / 1e3
+        found["torch"] = milliseconds(torch.optim.AdamW(params, fused=True))
+    return found
+
+
+def measure_families(library, params):
+    times = {}
+    for family in FAMILIES:
+        options = {"lr": 1e-4, "momentum": 0.9} if family in ("SGD", "LARS") else {"lr": 1e-4}
+        if library.__name__ == "bnb_core" or f"{family}8bit" not in NOT_UPSTREAM:
+            times[f"{family}8bit"] = milliseconds(getattr(library.optim, f"{family}8bit")(params, **options))
+        times[f"{family}, 32-bit"] = milliseconds(getattr(library.optim, family)(params, **options))
+    return times
+
+
+def measure_variants(library):
+    """What each option costs, on few enough parameters that paging is safe."""
+    params = parameters([(4096, 4096)] * 15, torch.bfloat16)
+    times = {"plain": milliseconds(library.optim.AdamW8bit(params))}
+    times["paged, all resident"] = milliseconds(library.optim.PagedAdamW8bit(params))
+    if library.__name__ == "bnb_core":
+        times["stochastic rounding"] = milliseconds(library.optim.AdamW8bit(params, stochastic_rounding=True))
+        times["skip_zeros"] = milliseconds(library.optim.AdamW8bit([{"params": params, "skip_zeros": True}]))
+        for p in params:
+            p.data, p.grad = (t.view(-1, 4096, 2, 2).contiguous(memory_format=torch.channels_last) for t in (p, p.grad))
+        times["channels-last"] = milliseconds(library.optim.AdamW8bit(params))
+    return times
+
+
+def measure(library):
+    found = {"adamw": {}, "families": {}}
+    for workload, shapes in WORKLOADS.items():
+        for dtype in ("bfloat16", "float32"):
+            found["adamw"][f"{workload}, {dtype}"] = measure_adamw(library, parameters(shapes, getattr(torch, dtype)))
+        # float16 is the 16-bit type that all of bitsandbytes' kernels take.
+        found["families"][workload] = measure_families(library, parameters(shapes, torch.float16))
+    torch.cuda.empty_cache()
+    return found | {"variants": measure_variants(library)}
+
+
+def beside(ours, other):
+    return "–" if other is None else f"{other:.2f} ({other / ours:.1f}×)"
+
+
+def main():
+    ours, theirs = harness.measure_both(harness.parser(__doc__).parse_args(), measure)
+
+    def upstream(*keys):
+        found = theirs
+        for key in keys:
+            found = found and found.get(key)
+        return found
+
+    print(f"{harness.card()}. Milliseconds; in brackets, how many times as long as ours.\n")
+    harness.print_table(
+        ["Parameters", "`AdamW8bit`", "torch's fused AdamW", "bitsandbytes", "Ours in a graph", "State bytes each"],
+        (
+            [
+                *(name, f"{row['time']:.2f}", beside(row["time"], row["torch"])),
+                *(beside(row["time"], upstream("adamw", name, "time")), f"{row['graph']:.2f}", f"{row['bytes']:.3f}"),
+            ]
+            for name, row in ours["adamw"].items()
+        ),
+    )
+    rows = {}
+    for workload, times in ours["families"].items():
+        for name, time in times.items():
+            rows.setdefault(name, [name]).extend([f"{time:.2f}", beside(time, upstream("families", workload, name))])
+    header = [column for workload in WORKLOADS for column in (workload, "bitsandbytes")]
+    harness.print_table(["float16 parameters", *header], rows.values())
+    harness.print_table(
+        ["`AdamW8bit`, 15 × 4096×4096, bfloat16", "Ours", "bitsandbytes"],
+        ([name, f"{time:.2f}", beside(time, upstream("variants", name))] for name, time in ours["variants"].items()),
+    )
+
+
+if __name__ == "__main__":
+    main()
