@@ -33,20 +33,13 @@ DEVICE u32 as_tf32(f32 value) {
   return bits;
 }
 
-// Reads 16 bytes that are needed only once, leaving L1 to other data.
+// Reads 16 bytes that are needed only once, past L1.
 DEVICE uint4 load_once(const void* from) {
   uint4 v;
-  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.global.cg.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
                : "l"(from));
   return v;
-}
-
-// Starts to bring a multiple of 16 bytes into L2, where the GPU and the toolkit can.
-DEVICE void prefetch_span_to_l2(const void* from, u32 bytes) {
-#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ >= 12
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
-#endif
 }
 
 }  // namespace bnb

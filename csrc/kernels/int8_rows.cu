@@ -79,27 +79,28 @@ DEVICE void int8_flag(const T* x, u32* flags, i32 m, i32 k, f32 threshold) {
   if (mask) atomicOr(flags + column / 32, mask << column % 32);
 }
 
+// The sum of `value` over this lane and all lower ones.
+DEVICE i32 running_sum(i32 value) {
+#pragma unroll
+  for (int apart = 1; apart < kWarp; apart *= 2) {
+    const i32 before = __shfl_up_sync(kAllLanes, value, apart);
+    if (threadIdx.x % kWarp >= apart) value += before;
+  }
+  return value;
+}
+
 // Appends the columns in each thread's `mask` to the list, in thread order, and returns its new length.
 DEVICE i32 append_columns(i32* list, i32 length, i32 column, u32 mask) {
   __shared__ i32 warp_totals[kWarp];
   if (!__syncthreads_or(mask)) return length;
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
-  i32 end = __popc(mask);
-#pragma unroll
-  for (int distance = 1; distance < kWarp; distance *= 2) {
-    const i32 before = __shfl_up_sync(kAllLanes, end, distance);
-    if (lane >= distance) end += before;
-  }
+  const i32 end = running_sum(__popc(mask));
   if (lane == kWarp - 1) warp_totals[warp] = end;
   __syncthreads();
-  i32 position = length + end - __popc(mask);
-#pragma unroll 1
-  for (int other = 0; other < blockDim.x / kWarp; ++other) {
-    length += warp_totals[other];
-    if (other < warp) position += warp_totals[other];
-  }
+  const i32 total = lane < blockDim.x / kWarp ? warp_totals[lane] : 0, ends = running_sum(total);
+  i32 position = length + __shfl_sync(kAllLanes, ends - total, warp) + end - __popc(mask);
   for (; mask; mask &= mask - 1) list[position++] = column + __ffs(mask) - 1;
-  return length;
+  return length + __shfl_sync(kAllLanes, ends, kWarp - 1);
 }
 
 DEVICE u32 block_maximum(u32 value) {
@@ -169,8 +170,9 @@ DEVICE void quantize_row(Rows<T, kAligned> rows, const u32* flags, i8* codes, f3
 template <typename T>
 DEVICE void int8_quantize(const T* x, const u32* flags, i8* codes, f32* scales, i32* outliers, i32 m, i32 k,
                           f32 threshold) {
-  admit_next_kernel();
+  // In this order, so that the next kernel starts only when all before this one have ended.
   wait_for_previous_kernel();
+  admit_next_kernel();
   if (k % 8 == 0 && is_aligned(x, 16)) {
     quantize_row(Rows<T, true>{x, k}, flags, codes, scales, outliers, m, threshold);
   } else {

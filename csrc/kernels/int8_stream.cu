@@ -5,16 +5,69 @@
 
 namespace bnb {
 
-// A CTA takes 32 weight rows and `kTokens` tokens, and its warps take turns at 128 columns.
+constexpr int kLoads = 2, kStep = 64 * kLoads;
+
+// Moves along `kCount` rows. Four lanes read 64 consecutive bytes at a time, with zeros past the end of a row.
+template <int kCount, bool kOnce>
+struct Reader {
+  const i8* from[kCount];
+  uint4 bytes[kCount][kLoads];
+
+  DEVICE void read(i32 remaining, i32 stride) {
+#pragma unroll
+    for (int i = 0; i < kCount; from[i++] += stride) {
+#pragma unroll
+      for (int l = 0; l < kLoads; ++l) {
+        const uint4* address = reinterpret_cast<const uint4*>(from[i] + 64 * l);
+        bytes[i][l] = uint4{};
+        if (64 * l < remaining) bytes[i][l] = kOnce ? load_once(address) : *address;
+      }
+    }
+  }
+};
+
+// Eight outlier columns, as the operands of a warp's products.
+template <typename T, int kRowTiles, int kTokenTiles>
+struct OutlierOperands {
+  i8 weights[kRowTiles][4];
+  T inputs[kTokenTiles][2];
+
+  DEVICE void read(const Product<T>& p, i32 first_token, i32 first_row, i32 first, i32 count) {
+    const int group = threadIdx.x % kWarp / 4, member = threadIdx.x % 4;
+    const i32 columns[2] = {p.outlier_column(first + member, count), p.outlier_column(first + member + 4, count)};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const i32 column = columns[half];
+#pragma unroll
+      for (int r = 0; r < 2 * kRowTiles; ++r) {
+        weights[r / 2][2 * half + r % 2] = p.weight_at(first_row + 8 * r + group, column);
+      }
+#pragma unroll
+      for (int t = 0; t < kTokenTiles; ++t) inputs[t][half] = p.input_at(first_token + 8 * t + group, column);
+    }
+  }
+
+  DEVICE void multiply(f32 (&values)[kRowTiles][kTokenTiles][4]) const {
+#pragma unroll
+    for (int r = 0; r < kRowTiles; ++r) {
+      const u32 a[4] = {as_tf32(weights[r][0]), as_tf32(weights[r][1]), as_tf32(weights[r][2]), as_tf32(weights[r][3])};
+#pragma unroll
+      for (int t = 0; t < kTokenTiles; ++t) mma_32_bytes(values[r][t], a, as_tf32(inputs[t][0]), as_tf32(inputs[t][1]));
+    }
+  }
+};
+
+// A CTA takes `kTokens` tokens and kRows = max(16, kTokens) weight rows, and its warps take turns at 128 columns.
 // Weights go straight from memory into operand A. A dot product ignores the order of its terms,
 // so each lane simply reads 16 consecutive bytes of both operands.
 //
-// Launch   whole warps; ceil(m / kTokens) * ceil(n / 32) CTAs; 144 * kTokens bytes of shared memory a warp.
-//          The first `prefetched` bytes of each row are asked for before the previous kernel has ended.
-// Needs    k % 16 == 0, k < 2^17; `codes` and `weight` 16-byte aligned; `prefetched` a multiple of 16, at most k.
+// Launch   whole warps; ceil(m / kTokens) * ceil(n / kRows) CTAs;
+//          4 * kTokens * (kRows + 4) bytes of shared memory a warp.
+// Needs    k % 16 == 0, k < 2^17; `codes` and `weight` 16-byte aligned.
+//          It starts on the weights without waiting, so it may be launched early only after `int8_quantize`.
 template <typename T, int kTokens>
-DEVICE void int8_stream(PRODUCT_PARAMS, i32 prefetched) {
-  constexpr int kRowTiles = 2, kRows = 16 * kRowTiles, kTokenTiles = kTokens / 8, kLoads = 2, kStep = 64 * kLoads;
+DEVICE void int8_stream(PRODUCT_PARAMS) {
+  constexpr int kRowTiles = kTokens > 16 ? 2 : 1, kRows = 16 * kRowTiles, kTokenTiles = kTokens / 8;
   constexpr int kPitch = kRows + 4;  // spreads a warp's partial sums over all banks
   extern __shared__ u32 partial_sums[];
   const Product<T> p{PRODUCT_ARGS};
@@ -23,48 +76,47 @@ DEVICE void int8_stream(PRODUCT_PARAMS, i32 prefetched) {
   const i32 token_groups = (m + kTokens - 1) / kTokens;
   const i32 first_token = blockIdx.x % token_groups * kTokens, first_row = blockIdx.x / token_groups * kRows;
 
-  admit_next_kernel();
-  if (threadIdx.x < kRows && first_token == 0 && prefetched) {
-    prefetch_span_to_l2(p.weights_of(first_row + threadIdx.x), prefetched);
-  }
-  wait_for_previous_kernel();
+  i32 column = warp * kStep + 16 * member;
+  Reader<2 * kRowTiles, true> weights;
+  Reader<kTokenTiles, false> inputs;
+#pragma unroll
+  for (int r = 0; r < 2 * kRowTiles; ++r) weights.from[r] = p.weights_of(first_row + 8 * r + group) + column;
+#pragma unroll
+  for (int t = 0; t < kTokenTiles; ++t) inputs.from[t] = p.codes_of(first_token + 8 * t + group) + column;
 
-  // Read here so that the main loop hides their latency.
+  admit_next_kernel();
+  weights.read(k - column, warps * kStep);
+  wait_for_previous_kernel();
+  inputs.read(k - column, warps * kStep);
+
+  // What the end needs is read now, so that the main loop hides its latency.
   const i32 count = p.outlier_count(), own_row = first_row + lane % kRows;
   const f32 row_factor = p.row_factor(own_row), row_bias = p.row_bias(own_row);
   const f32 token_factor = p.token_factor(first_token + lane % kTokens);
+  OutlierOperands<T, kRowTiles, kTokenTiles> operands;
+  constexpr bool kReadsAhead = kTokens <= 16;  // more tokens leave no registers for it
+  if (kReadsAhead && 8 * warp < count) operands.read(p, first_token, first_row, 8 * warp, count);
 
   i32 sums[kRowTiles][kTokenTiles][4] = {};
 #pragma unroll 1
-  for (i32 column = warp * kStep + 16 * member; column - 16 * member < k; column += warps * kStep) {
-    uint4 weights[kLoads][2 * kRowTiles], inputs[kLoads][kTokenTiles];
-#pragma unroll
-    for (int r = 0; r < 2 * kRowTiles; ++r) {
-#pragma unroll
-      for (int l = 0; l < kLoads; ++l) {
-        weights[l][r] = load_once(p.weights_of(first_row + 8 * r + group) + min(column + 64 * l, k - 16));
-      }
-    }
-#pragma unroll
-    for (int t = 0; t < kTokenTiles; ++t) {
-#pragma unroll
-      for (int l = 0; l < kLoads; ++l) {
-        const uint4* from = reinterpret_cast<const uint4*>(p.codes_of(first_token + 8 * t + group) + column + 64 * l);
-        inputs[l][t] = column + 64 * l < k ? *from : uint4{};
-      }
-    }
+  while (true) {
 #pragma unroll
     for (int l = 0; l < kLoads; ++l) {
 #pragma unroll
       for (int r = 0; r < kRowTiles; ++r) {
-        const uint4 upper = weights[l][2 * r], lower = weights[l][2 * r + 1];
+        const uint4 upper = weights.bytes[2 * r][l], lower = weights.bytes[2 * r + 1][l];
 #pragma unroll
         for (int t = 0; t < kTokenTiles; ++t) {
-          mma_32_bytes(sums[r][t], {upper.x, lower.x, upper.y, lower.y}, inputs[l][t].x, inputs[l][t].y);
-          mma_32_bytes(sums[r][t], {upper.z, lower.z, upper.w, lower.w}, inputs[l][t].z, inputs[l][t].w);
+          const uint4 token = inputs.bytes[t][l];
+          mma_32_bytes(sums[r][t], {upper.x, lower.x, upper.y, lower.y}, token.x, token.y);
+          mma_32_bytes(sums[r][t], {upper.z, lower.z, upper.w, lower.w}, token.z, token.w);
         }
       }
     }
+    column += warps * kStep;
+    if (column - 16 * member >= k) break;
+    weights.read(k - column, warps * kStep);
+    inputs.read(k - column, warps * kStep);
   }
 
   f32 values[kRowTiles][kTokenTiles][4];
@@ -80,20 +132,8 @@ DEVICE void int8_stream(PRODUCT_PARAMS, i32 prefetched) {
     }
 #pragma unroll 1
     for (i32 first = 8 * warp; first < count; first += 8 * warps) {
-      const i32 left = p.outlier_column(first + member, count), right = p.outlier_column(first + member + 4, count);
-#pragma unroll
-      for (int r = 0; r < kRowTiles; ++r) {
-        u32 weights[4];
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          weights[i] = as_tf32(p.weight_at(first_row + 16 * r + 8 * (i % 2) + group, i < 2 ? left : right));
-        }
-#pragma unroll
-        for (int t = 0; t < kTokenTiles; ++t) {
-          const i32 token = first_token + 8 * t + group;
-          mma_32_bytes(values[r][t], weights, as_tf32(p.input_at(token, left)), as_tf32(p.input_at(token, right)));
-        }
-      }
+      if (!kReadsAhead || first >= 8 * warps) operands.read(p, first_token, first_row, first, count);
+      operands.multiply(values);
     }
   }
 

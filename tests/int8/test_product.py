@@ -139,6 +139,18 @@ def test_a_graph_finds_the_outliers_of_each_replay(gpu, m):
 
 
 @pytest.mark.gpu
+def test_a_product_sees_weights_that_the_kernel_before_it_wrote(gpu):
+    x, first, second = (torch.randn(rows, 4096, dtype=torch.float16, device="cuda") for rows in (1, 4096, 4096))
+    expected = [int8_linear(x, *F.int8_vectorwise_quant(weight)[:2], None, 6.0) for weight in (first, second)]
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        found = [int8_linear(x, *F.int8_vectorwise_quant(weight)[:2], None, 6.0) for weight in (first, second) * 4]
+    graph.replay()
+    torch.testing.assert_close(found, expected * 4, rtol=0, atol=0)
+    assert not torch.equal(*expected)
+
+
+@pytest.mark.gpu
 def test_threads_on_their_own_streams_agree(gpu):
     problems = [make_problem(m, 2048, 2048, m, torch.float16, "cuda") for m in (1, 16, 40, 300)]
     expected = [int8_linear(*problem, 6.0) for problem in problems]

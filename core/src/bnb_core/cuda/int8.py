@@ -19,17 +19,24 @@ _SHARED_ELEMENTS = 2**16
 _LONGEST_TENSOR_CORE_ROW = 2**17 - 16
 # From this many input rows on, up to this many outlier columns are gathered once for all of Hopper's tiles.
 _GATHER_ROWS, _GATHERED_COLUMNS = 256, 512
-# About what memory can deliver while the input is being quantized.
-_PREFETCH_BYTES = 12 * 2**20
 
 # As the kernels' headers state them.
 _GENERAL_TOKENS, _GENERAL_ROWS = 8, 32
-_STREAM_ROWS, _STREAM_STEP = 32, 128
+_STREAM_STEP = 128
 _TILE = 128
 _MMA_SHARED, _WGMMA_SHARED = 97 * 1024, 193 * 1024
 
-# Pointers to the input's codes, its scales, the input itself and its outlier list; 0 for none.
-_Input = tuple[int, int, int, int]
+
+class _Input(NamedTuple):
+    """A quantized input. The first four fields are pointers, 0 for none."""
+
+    codes: int
+    scales: int
+    values: int
+    outliers: int
+    rows: int
+    readable_rows: int  # how many the memory of the codes has room for
+    fresh: bool = False  # whether the last kernel launched was the one that quantized it
 
 
 class OutlierList(NamedTuple):
@@ -45,7 +52,7 @@ class OutlierList(NamedTuple):
 def _quantize(gpu: Gpu, x: Tensor, codes: int, scales: int, outliers: int, m: int, k: int, threshold: float) -> None:
     kind, pointer, flags = TYPE_NAMES[x.dtype], x.data_ptr(), None
     groups = -(-k // 8)
-    if threshold and (m > _SCAN_ROWS or m * k > _SCAN_ELEMENTS):
+    if threshold and (m > _SCAN_ROWS or m * k >= _SCAN_ELEMENTS):
         flags = x.new_zeros(-(-k // 32), dtype=torch.int32)
         across = -(-groups // table.FLAG_THREADS)
         down = min(-(-m // 8), -(-16 * gpu.multiprocessors // across))
@@ -73,14 +80,14 @@ def dequantize_rows(gpu: Gpu, codes: Tensor, scales: Tensor, m: int, k: int, dty
     return out
 
 
-def _stream(gpu: Gpu, kind: str, arguments: tuple[int, ...], m: int, n: int, k: int) -> None:
-    tokens = 8 if m <= 8 else 16 if m <= 16 else 32
-    ctas = -(-n // _STREAM_ROWS) * -(-m // tokens)
-    # Warps share out a row, as many as let all CTAs be resident at once.
-    warps = max(2, min(16 * gpu.multiprocessors // ctas, -(-k // _STREAM_STEP), table.STREAM_THREADS // 32))
-    shared = warps * tokens * (_STREAM_ROWS + 4) * 4
+def _stream(gpu: Gpu, kind: str, arguments: tuple[int, ...], m: int, n: int, k: int, early: bool) -> None:
+    tokens, rows, resident = (8, 16, 28) if m <= 8 else (16, 16, 28) if m <= 16 else (32, 32, 16)
+    ctas, steps = -(-n // rows) * -(-m // tokens), -(-k // _STREAM_STEP)
+    # Warps share out a row evenly, as many as let all CTAs be resident at once.
+    most = max(2, min(resident * gpu.multiprocessors // ctas, table.STREAM_THREADS // 32))
+    warps = -(-steps // -(-steps // most))
     launch = gpu.kernel(f"int8_stream_{kind}_{tokens}")
-    launch((ctas, 1, 1), 32 * warps, shared, *arguments, min(k, _PREFETCH_BYTES // n & -128), early=gpu.starts_early)
+    launch((ctas, 1, 1), 32 * warps, 4 * warps * tokens * (rows + 4), *arguments, early=early)
 
 
 def _mma(gpu: Gpu, kind: str, arguments: tuple[int, ...], m: int, n: int) -> None:
@@ -88,9 +95,9 @@ def _mma(gpu: Gpu, kind: str, arguments: tuple[int, ...], m: int, n: int) -> Non
     gpu.kernel(f"int8_mma_{kind}")(grid, table.MMA_THREADS, _MMA_SHARED, *arguments, early=gpu.starts_early)
 
 
-def _wgmma(gpu: Gpu, kind: str, arguments: tuple[int, ...], out: Tensor) -> None:
+def _wgmma(gpu: Gpu, kind: str, arguments: tuple[int, ...], out: Tensor, readable: int) -> None:
     codes, _, x, outliers, weight, _, _, _, m, n, k = arguments
-    maps = [planes(gpu.device, pointer, rows, k, _TILE, _TILE, 1) for pointer, rows in ((codes, m), (weight, n))]
+    maps = [planes(gpu.device, pointer, rows, k, _TILE, _TILE, 1) for pointer, rows in ((codes, readable), (weight, n))]
     capacity = min(_GATHERED_COLUMNS, k // 4) if outliers and m >= _GATHER_ROWS else 0
     if capacity:
         gathered = out.new_empty((m + n, capacity), dtype=torch.int32)
@@ -108,26 +115,27 @@ def _wgmma(gpu: Gpu, kind: str, arguments: tuple[int, ...], out: Tensor) -> None
     launch((min(tiles, ctas), 1, 1), table.WGMMA_THREADS, _WGMMA_SHARED, *maps, capacity, *arguments, early=True)
 
 
-def _multiply(gpu: Gpu, source: _Input, weight: Tensor, scales: int, bias: Tensor | None, out: Tensor, m: int) -> None:
-    n, k = weight.shape
+def _multiply(gpu: Gpu, source: _Input, weight: Tensor, scales: int, bias: Tensor | None, out: Tensor) -> None:
+    m, (n, k) = source.rows, weight.shape
     kind, pointer, families = TYPE_NAMES.get(out.dtype, "i32"), weight.data_ptr(), gpu.families
-    arguments = *source, pointer, scales, 0 if bias is None else bias.data_ptr(), out.data_ptr(), m, n, k
-    suits_tensor_cores = not (k | pointer | source[0]) % 16 and k <= _LONGEST_TENSOR_CORE_ROW
-    # Streaming rereads the weights for every 32 rows of input, but tiles need many outputs to fill the GPU.
-    few = m <= 32 or (m <= 128 and -(-m // 32) * n <= 96 * gpu.multiprocessors)
-    if suits_tensor_cores and few and "int8_stream" in families:
-        _stream(gpu, kind, arguments, m, n, k)
-    elif suits_tensor_cores and not k % _TILE and "int8_wgmma" in families:
-        _wgmma(gpu, kind, arguments, out)
-    elif suits_tensor_cores and "int8_mma" in families:
-        _mma(gpu, kind, arguments, m, n)
-    else:
+    arguments = *source[:4], pointer, scales, 0 if bias is None else bias.data_ptr(), out.data_ptr(), m, n, k
+    if (k | pointer | source.codes) % 16 or k > _LONGEST_TENSOR_CORE_ROW or "int8_mma" not in families:
         ctas = -(-m // _GENERAL_TOKENS) * -(-n // _GENERAL_ROWS)
         gpu.kernel(f"int8_general_{kind}")((ctas, 1, 1), table.GENERAL_THREADS, 0, *arguments)
+        return
+    hopper = not k % _TILE and "int8_wgmma" in families
+    # Streaming rereads the weights for every 32 rows of input, but tiles need many outputs to fill the GPU.
+    few = m <= 32 or -(-m // 32) * -(-n // 32) <= (3 if hopper else 8) * gpu.multiprocessors
+    if few and "int8_stream" in families:
+        _stream(gpu, kind, arguments, m, n, k, source.fresh and gpu.starts_early)
+    elif hopper:
+        _wgmma(gpu, kind, arguments, out, source.readable_rows)
+    else:
+        _mma(gpu, kind, arguments, m, n)
 
 
 def integer_product(gpu: Gpu, codes: Tensor, weight: Tensor, out: Tensor, m: int) -> None:
-    _multiply(gpu, (codes.data_ptr(), 0, 0, 0), weight, 0, None, out, m)
+    _multiply(gpu, _Input(codes.data_ptr(), 0, 0, 0, m, m), weight, 0, None, out)
 
 
 def product(
@@ -143,11 +151,11 @@ def product(
 ) -> Tensor:
     m = len(codes)
     out = codes.new_empty((m, len(weight)), dtype=dtype)
-    source = codes.data_ptr(), row_scales.data_ptr(), 0, 0
+    source = _Input(codes.data_ptr(), row_scales.data_ptr(), 0, 0, m, m)
     if x is not None and columns is not None:
         words = torch.nn.functional.pad(columns.int(), (1, 0), value=len(columns))
-        source = *source[:2], x.data_ptr(), words.data_ptr()
-    _multiply(gpu, source, weight, weight_scales.data_ptr(), bias, out, m)
+        source = source._replace(values=x.data_ptr(), outliers=words.data_ptr())
+    _multiply(gpu, source, weight, weight_scales.data_ptr(), bias, out)
     return out
 
 
@@ -155,9 +163,11 @@ def linear(
     gpu: Gpu, x: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor | None, threshold: float, m: int
 ) -> tuple[Tensor, OutlierList | None]:
     n, k = weight.shape
+    # The copy engine is slow to make up the missing rows of a tile.
+    readable = m if m <= 32 else -(-m // _TILE) * _TILE
     # Sizes in words, each a multiple of 128 bytes.
-    for_list, for_scales, for_codes = (k + 32) & -32, (m + 31) & -32, (m * k + 3) // 4
-    if m * k <= _SHARED_ELEMENTS:
+    for_list, for_scales, for_codes = (k + 32) & -32, (m + 31) & -32, (readable * k + 3) // 4
+    if readable * k <= _SHARED_ELEMENTS:
         words = x.new_empty(for_list + for_scales + for_codes, dtype=torch.int32)
         outliers = words.data_ptr()
         scales = outliers + 4 * for_list
@@ -172,5 +182,6 @@ def linear(
         outliers = 0
     out = x.new_empty((*x.shape[:-1], n))
     _quantize(gpu, x, codes, scales, outliers, m, k, threshold)
-    _multiply(gpu, (codes, scales, x.data_ptr(), outliers), weight, weight_scales.data_ptr(), bias, out, m)
+    source = _Input(codes, scales, x.data_ptr(), outliers, m, readable, True)
+    _multiply(gpu, source, weight, weight_scales.data_ptr(), bias, out)
     return out, OutlierList(words) if threshold else None

@@ -11,10 +11,6 @@ MMA_THREADS = 256
 GATHER_THREADS = 256
 WGMMA_THREADS = 384
 
-# How many input rows a CTA of `int8_stream` takes, and how many weight rows one of `int8_wgmma`.
-STREAM_TOKENS = (8, 16, 32)
-WGMMA_WIDTHS = (128, 256)
-
 # The fields of `Product` in int8_product.cuh. For i32 the result is the plain integer product.
 _PRODUCT = """const i8* codes, const f32* row_scales, const {T}* x, const i32* outliers,
     const i8* weight, const f32* weight_scales, const {T}* bias, {T}* out, i32 m, i32 n, i32 k"""
@@ -42,13 +38,8 @@ FAMILIES = (
     Family("int8_general", variants("int8_general", _PRODUCT, max_threads=GENERAL_THREADS, T=_RESULTS)),
     Family(
         "int8_stream",
-        variants(
-            "int8_stream",
-            f"{_PRODUCT}, i32 prefetched",
-            max_threads=STREAM_THREADS,
-            T=_RESULTS,
-            tokens=STREAM_TOKENS,
-        ),
+        variants("int8_stream", _PRODUCT, max_threads=STREAM_THREADS, min_blocks=2, T=_RESULTS, tokens=(8, 16))
+        + variants("int8_stream", _PRODUCT, max_threads=STREAM_THREADS, T=_RESULTS, tokens=(32,)),
         lowest_arch=80,
     ),
     Family(
@@ -63,7 +54,7 @@ FAMILIES = (
             f"TensorMap codes_map, TensorMap weight_map, TensorMap gathered_map, i32 capacity, {_PRODUCT}",
             max_threads=WGMMA_THREADS,
             T=_RESULTS,
-            width=WGMMA_WIDTHS,
+            width=(128, 256),
         )
         + variants(
             "int8_gather",
