@@ -266,6 +266,16 @@ def test_offloading_frees_the_gpu(gpu, has_fp16_weights):
 
 
 @pytest.mark.gpu
+def test_offloading_only_the_data_frees_the_codes_and_keeps_the_scales(gpu):
+    layer = make_layer(bias=False)
+    layer.weight.data = layer.weight.data.cuda()
+    expected, before = output(layer), torch.cuda.memory_allocated()
+    layer.weight.data = layer.weight.data.cpu()
+    assert before - torch.cuda.memory_allocated() >= layer.weight.numel()
+    torch.testing.assert_close(output(layer), expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.gpu
 def test_input_on_another_device_is_refused(gpu):
     with pytest.raises(RuntimeError, match="move them to one device"):
         output(make_layer(), "cuda")

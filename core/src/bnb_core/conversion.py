@@ -11,7 +11,8 @@ from tqdm.auto import tqdm
 
 from .functional.four_bit import DEFAULT_BLOCKSIZE
 from .layer_search import dense_weight, find_layers
-from .nn import Linear4bit, Params4bit
+from .nn import Int8Params, Linear4bit, Linear8bitLt, Params4bit
+from .ops import int8
 from .ops.checks import FLOATS, check_choice
 from .ops.four_bit import check_quantize
 
@@ -48,6 +49,20 @@ class _FourBit:
         return layer
 
 
+@dataclass(frozen=True)
+class _Int8:
+    threshold: float
+
+    def check(self, weight: Tensor) -> None:
+        int8.check_threshold(self.threshold)
+        int8.check_quantize(weight)
+
+    def layer(self, weight: Tensor) -> nn.Linear:
+        layer = Linear8bitLt(weight.shape[1], weight.shape[0], False, False, self.threshold, device="meta")
+        layer.weight = Int8Params(weight, requires_grad=False)
+        return layer
+
+
 def quantize(
     model: M,
     *,
@@ -57,6 +72,7 @@ def quantize(
     compress_statistics: bool = True,
     compute_dtype: torch.dtype | None = None,
     quant_storage: torch.dtype = torch.uint8,
+    threshold: float = 6.0,
     skip: str | Iterable[str] = (),
     quantize_head: bool = False,
     device: Device = None,
@@ -64,6 +80,7 @@ def quantize(
 ) -> M:
     """Replace the linear layers of `model` by quantized ones, in place and one at a time, and return it.
 
+    `bits` is 4, or 8 for LLM.int8, whose only option is the outlier `threshold`.
     `skip` names modules to leave alone, by any run of their dotted name or by a glob. The output head is left
     too unless `quantize_head`, and so is any weight that is shared with a module that stays as it is.
     With `device`, each layer is quantized there and the rest of the model follows. A model on the meta device
@@ -71,8 +88,14 @@ def quantize(
     """
     formats: dict[int, _Format] = {
         4: _FourBit(quant_type, blocksize, compress_statistics, compute_dtype, quant_storage),
+        8: _Int8(threshold),
     }
     check_choice("bits", bits, formats)
+    defaults = quantize.__kwdefaults__ or {}
+    for width, form in formats.items():
+        stray = [name for name, value in vars(form).items() if value != defaults[name]]
+        if stray and width != bits:
+            raise ValueError(f"{stray[0]} applies only to bits={width}, but bits is {bits}; leave one of them out")
     groups = find_layers(model, [skip] if isinstance(skip, str) else list(skip), quantize_head)
     for name, *_ in groups:
         try:

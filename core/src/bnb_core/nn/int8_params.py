@@ -10,12 +10,13 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from ..functional.int8 import int8_vectorwise_quant
+from .module4 import _keeping_bits
 
 
 def quantize_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
     """Codes and row scales. Like bitsandbytes, this rounds to float16 first, but not where that would overflow."""
     weight = weight.detach()
-    if weight.dtype not in (torch.float16, torch.bfloat16):
+    if weight.is_floating_point() and weight.dtype not in (torch.float16, torch.bfloat16):
         rounded = weight.half()
         weight = torch.where(rounded.isinf(), weight.float(), rounded)
     codes, scales, _ = int8_vectorwise_quant(weight)
@@ -37,8 +38,7 @@ class Int8Params(Parameter):
     both, and dtype casts change neither. With `has_fp16_weights` it stays floating-point.
     """
 
-    # Other libraries rebuild a weight as `Int8Params(data, **old.__dict__)`, so these are all its attributes.
-    CB: Tensor | None
+    # Other libraries rebuild a weight as `Int8Params(data, **old.__dict__)`, so it holds only these and `CB`.
     SCB: Tensor | None
     has_fp16_weights: bool
 
@@ -53,10 +53,19 @@ class Int8Params(Parameter):
     ) -> Int8Params:
         data = torch.empty(0) if data is None else data.detach()
         self = Tensor._make_subclass(cls, data, requires_grad and data.is_floating_point())
-        self.CB = data if data.dtype is torch.int8 else CB
+        self.CB = CB
         self.SCB = SCB
         self.has_fp16_weights = has_fp16_weights
         return self
+
+    @property
+    def CB(self) -> Tensor | None:
+        """The codes. Storing them a second time would keep their memory alive when `data` is replaced."""
+        return self.data if self.dtype is torch.int8 else None
+
+    @CB.setter
+    def CB(self, codes: Tensor | None) -> None:
+        vars(self)["CB"] = None
 
     @classmethod
     def __torch_function__(
@@ -89,8 +98,9 @@ class Int8Params(Parameter):
             options = {name: kwargs[name] for name in ("non_blocking", "copy") if name in kwargs}
             codes = self.data.to(device, **options)
             # An offloaded weight is rebuilt with the attributes of its placeholder, and gets its scales later.
-            lost = self.SCB is None or (self.SCB.is_meta and not codes.is_meta)
-            return self._like(codes, None if self.SCB is None or lost else self.SCB.to(codes.device, **options))
+            if self.SCB is None or (self.SCB.is_meta and not codes.is_meta):
+                return self._like(codes, None)
+            return self._like(codes, self.SCB.to(codes.device, **options))
         if device is None and self.requires_grad and torch.is_grad_enabled():
             return super().to(*args, **kwargs)
         if device is None or device.type == "meta" or self.has_fp16_weights:
@@ -119,8 +129,7 @@ def hold_codes(weight: Int8Params, codes: Tensor, scales: Tensor | None) -> None
     """Replace the weight's data in place, so that the layers that share it stay tied."""
     weight.requires_grad_(False)
     weight.grad = None
-    weight.data = weight.CB = codes
-    weight.SCB = scales
+    weight.data, weight.SCB = codes, scales
 
 
 def restore_class(weight: Tensor, has_fp16_weights: bool) -> None:
@@ -128,7 +137,7 @@ def restore_class(weight: Tensor, has_fp16_weights: bool) -> None:
     if type(weight) is Parameter:
         weight.__class__ = Int8Params
         vars(weight).setdefault("SCB", None)
-        vars(weight).update(CB=weight.data if weight.dtype is torch.int8 else None, has_fp16_weights=has_fp16_weights)
+        vars(weight).update(CB=None, has_fp16_weights=has_fp16_weights)
 
 
 def apply_to_module(module: torch.nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool) -> None:
@@ -136,10 +145,6 @@ def apply_to_module(module: torch.nn.Module, convert: Callable[[Tensor], Tensor]
     weight = module.weight
     assert isinstance(weight, Int8Params)
     has_fp16_weights, scales = weight.has_fp16_weights, None
-
-    def keep_bits(integers: Tensor) -> Tensor:
-        converted = convert(integers)
-        return converted if converted.dtype is integers.dtype else integers.to(converted.device)
 
     def convert_parameter(parameter: Tensor) -> Tensor:
         nonlocal scales
@@ -150,10 +155,10 @@ def apply_to_module(module: torch.nn.Module, convert: Callable[[Tensor], Tensor]
             scales = getattr(converted, "SCB", None)
             return converted.data
         if weight.SCB is not None:
-            scales = keep_bits(weight.SCB.float().view(torch.int32)).view(torch.float32)
-        return keep_bits(weight.data)
+            scales = _keeping_bits(convert, weight.SCB)
+        return _keeping_bits(convert, weight)
 
     torch.nn.Module._apply(module, convert_parameter, recurse)
     result = module.get_parameter("weight")
     restore_class(result, has_fp16_weights)
-    vars(result).update(CB=result.data if result.dtype is torch.int8 else None, SCB=scales)
+    vars(result)["SCB"] = scales

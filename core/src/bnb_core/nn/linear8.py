@@ -110,7 +110,11 @@ class Linear8bitLt(torch.nn.Linear):
                 state.CB, state.SCB = quantize_weight(weight)
             return matmul(x, weight, None, state, 0.0, bias)
         if weight.dtype is torch.int8:
-            state.CB, state.SCB = weight, self._scales(weight)
+            scales = self._scales(weight)
+            # Offloading libraries move `weight.data` and know nothing of the scales.
+            if scales is not None and scales.device != weight.device and not scales.is_meta:
+                scales = scales.to(weight.device)
+            state.CB, state.SCB = weight, scales
         elif not state.has_fp16_weights:
             self.init_8bit_state()
         state.is_training = self.training
@@ -119,13 +123,12 @@ class Linear8bitLt(torch.nn.Linear):
         return matmul(x, weight, None, state, 0.0, bias)
 
     def _convert_bias(self, x: Tensor) -> None:
-        """Give the bias the input's dtype for good, unless the input is about to be refused."""
+        """Save later calls the cast, if that is safe and the input is not about to be refused."""
         bias = self.bias
-        if x.dtype in FLOATS and x.device == bias.device and x.shape[-1:] == (self.in_features,):
+        acceptable = x.dtype in FLOATS and x.device == bias.device and x.shape[-1:] == (self.in_features,)
+        if acceptable and type(bias) is torch.nn.Parameter and bias.grad is None:
             with torch.inference_mode(False):
                 bias.data = bias.data.to(x.dtype)
-                if bias.grad is not None:
-                    bias.grad.data = bias.grad.to(x.dtype)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Linear8bitLt:
         if isinstance(self._own_weight(), Int8Params):

@@ -55,9 +55,14 @@ def _checked_bias(bias: Tensor | None, dtype: torch.dtype, n: int, device: torch
     return bias if bias.dim() == 1 else bias.view(n)
 
 
-def _check_threshold(threshold: float) -> None:
+def check_threshold(threshold: float) -> None:
     if not 0 <= threshold < 3e38:
         raise ValueError(f"threshold must be a finite positive number, or 0 for no outliers, but it is {threshold}")
+
+
+def check_quantize(weight: Tensor) -> None:
+    """Refuse a weight that `int8_vectorwise_quant` would."""
+    _matrix_shape("the weight", weight, FLOATS)
 
 
 def _fake_quantized(A: Tensor, threshold: float = 0.0) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -78,7 +83,7 @@ def _empty_product(A: Tensor, B: Tensor, dtype: torch.dtype) -> Tensor:
 def int8_vectorwise_quant(A: Tensor, threshold: float = 0.0) -> tuple[Tensor, Tensor, Tensor | None]:
     """Codes, row scales and outlier columns. Listing the columns waits for the GPU."""
     m, k = _matrix_shape("A", A, FLOATS)
-    _check_threshold(threshold)
+    check_threshold(threshold)
     x = A.detach().contiguous()
     if (gpu := gpu_for(x)) and m and k:
         codes, scales, outliers = kernels.quantize_rows(gpu, x, m, k, threshold)
@@ -238,7 +243,7 @@ def linear_and_outliers(
 ) -> tuple[Tensor, Tensor | OutlierList | None]:
     """`int8_linear`, and the outlier columns it found. Kernels leave those on the GPU, unread."""
     m, k = _matrix_shape("the input", x, FLOATS)
-    _check_threshold(threshold)
+    check_threshold(threshold)
     device = x.device
     x, weight = x.contiguous(), _checked_weight(weight, k, device)
     n = weight.shape[0]
