@@ -77,12 +77,13 @@ DEVICE void update(const u64* table, i32 count, i32 chunk_size, i32 step, const 
       const i32 first_chunk = i ? rows[i - 1].end_chunk : 0;
       if ((number < first_chunk) | (number >= rows[i].end_chunk)) continue;
       const Row row = rows[i];
-      const i64 start = i64(number - first_chunk) * chunk_size;
+      const i64 start = i64(number - first_chunk) * chunk_size, end = min(start + chunk_size, row.n);
       const f32 lr = s.lr_pointer ? *s.lr_pointer : s.lr;
       current = {row,
                  grads[i],
                  start,
-                 i32(min(row.n - start, i64(chunk_size))),
+                 end,
+                 i32(end - start),
                  step + row.step_offset + (row.counter ? *global<i32>(row.counter) : 0),
                  clips ? lr * clips[i] : lr,
                  __fmaf_rn(-lr, s.decoupled_decay, 1.f),

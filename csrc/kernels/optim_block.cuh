@@ -3,6 +3,7 @@
 
 #include "optim_rules.cuh"
 #include "optim_state.cuh"
+#include "ptx.cuh"
 
 namespace bnb {
 
@@ -10,7 +11,7 @@ namespace bnb {
 struct Chunk {
   Row row;
   u64 grad;
-  i64 start;
+  i64 start, end;
   i32 length;
   i32 step;
   f32 step_size;
@@ -47,6 +48,20 @@ DEVICE void move(f32 (&p)[8], const f32 (&direction)[8], f32 step_size, f32 kept
   for (int i = 0; i < 8; ++i) p[i] = kDecaysFirst ? __fmaf_rn(-step_size, direction[i], p[i]) : __fmul_rn(p[i], kept);
 }
 
+// Starts bringing a block of a dense chunk into L2, which hides latency without taking registers.
+// `at` numbers the first of eight consecutive elements, so that the warp touches every sector.
+template <int kStates, typename Element>
+DEVICE void prefetch_block(const volatile Chunk& chunk, i32 type, i64 at) {
+  const i64 bytes = at << (type == 2 ? 2 : 1);
+  prefetch_to_l2(global<u8>(chunk.row.param) + bytes);
+  prefetch_to_l2(global<u8>(chunk.grad) + bytes);
+#pragma unroll
+  for (int k = 0; k < kStates; ++k) {
+    prefetch_to_l2(global<Element>(chunk.row.states[k]) + at);
+    if (kSame<Element, u8>) prefetch_to_l2(global<f32>(chunk.row.absmax[k]) + u64(at) / kBlock);
+  }
+}
+
 // `first` numbers the lane's first element. When `measuring` it adds to `squares` and changes nothing else.
 //
 // The dense form is the fast one: it needs a whole block of a dense chunk, and no `skip_zeros`. It returns
@@ -72,6 +87,8 @@ DEVICE bool update_block(const R& rule, const State& state, const u64* table, co
   if constexpr (kDense) {
     const u64 param = row.param, grad = chunk.grad;
     WITH_TYPE(type, load_dense(global<T>(param) + first, p), load_dense(global<T>(grad) + first, g))
+    const i64 next = first + 4 * (threadIdx.x % kWarp) + 8 * blockDim.x;  // in this warp's next block
+    if (next < chunk.end) prefetch_block<kStates, typename State::Element>(chunk, type, next);
   }
 
   f32 probe = 0.f;  // stays zero while gradients are finite

@@ -84,6 +84,7 @@ def test_a_step_is_one_launch(monkeypatch):
     assert len(launches) == 1
 
 
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 @pytest.mark.parametrize("name", ["AdamW8bit", "LAMB32bit"])
 def test_a_step_neither_waits_nor_needs_a_temporary(name):
     plain = torch.nn.Parameter(torch.ones(1 << 22, device="cuda"))

@@ -11,7 +11,7 @@ from ..plugins.table.optim import THREADS, WORDS_PER_WRITE
 from .gpu import Gpu
 
 # Elements that a CTA takes at a time.
-CHUNK_SIZE = 32768
+CHUNK_SIZE = 65536
 
 # `Row` and `WITH_TYPE` in optim_tensors.cuh.
 _ROW = struct.Struct("@q9Q5iI")

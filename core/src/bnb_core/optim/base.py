@@ -93,7 +93,7 @@ class Optimizer8bit(torch.optim.Optimizer):
         for p in stateful:
             state = self.state[p]
             for key, value in state.items():
-                if key in TENSOR_KEYS and not self._storage.holds(p, key, value):
+                if key in TENSOR_KEYS and isinstance(value, Tensor) and not self._storage.holds(p, key, value):
                     state[key] = self._storage.copy(p, key, value)
         self._step_counts.reserve(stateful)
 
@@ -181,7 +181,7 @@ class Optimizer8bit(torch.optim.Optimizer):
                         rest[key] = state = self._conform(p, flatten(rest[key]))
                     except ValueError as error:
                         raise ValueError(f"Cannot load the optimizer state of parameter {key}: {error}") from None
-                    own = {name: state.pop(name) for name in list(state) if name in TENSOR_KEYS}
+                    own = {name: state.pop(name) for name in TENSOR_KEYS if isinstance(state.get(name), Tensor)}
                     tensors[p] = {name: copy(p, name, tensor) for name, tensor in own.items()}
             return {**saved, "state": rest}
 
