@@ -43,7 +43,8 @@ class Embedding4bit(FrozenEmbedding, Module4bit):
         # Offloading libraries move `weight.data` and know nothing of the state.
         if state.absmax.device != weight.device and not weight.is_meta:
             state.to(weight.device)
-        return gather_4bit(rows, weight, *state.four_bit_layout(), dtype, *state.scales())
+        shape, quant_type = state.four_bit_layout()
+        return gather_4bit(rows, weight, shape, quant_type, dtype, *state.scales())
 
 
 class EmbeddingFP4(Embedding4bit):

@@ -1,0 +1,3 @@
+"""The products that have gradients."""
+
+from . import _functions as _functions
