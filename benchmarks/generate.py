@@ -23,12 +23,6 @@ CONFIG = {
 PROMPT_TOKENS, NEW_TOKENS, ROUNDS = 16, 24, 5
 
 
-def nf4_layer(library, weight):
-    layer = library.nn.Linear4bit(*weight.shape[::-1], False, torch.bfloat16, quant_type="nf4", device="meta")
-    layer.weight = library.nn.Params4bit(weight, quant_type="nf4", module=layer).to("cuda")
-    return layer
-
-
 def int8_layer(library, weight):
     codes, scales, _ = library.functional.int8_vectorwise_quant(weight.half())
     layer = library.nn.Linear8bitLt(*weight.shape[::-1], False, has_fp16_weights=False, threshold=6.0, device="meta")
@@ -61,7 +55,7 @@ def measure(library):
         prompt = torch.randint(1, CONFIG["vocab_size"], (1, PROMPT_TOKENS))
     models = {
         "bfloat16": dense,
-        "NF4": converted(dense, library, nf4_layer),
+        "NF4": converted(dense, library, harness.nf4_layer),
         "int8": converted(dense, library, int8_layer),
     }
     # The formats take turns, so that a slow spell of the host hits them all. The first round warms up.

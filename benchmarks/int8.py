@@ -31,7 +31,7 @@ def make_layer(library, weight):
 
 def wall_time(layers, x):
     turns = itertools.cycle(layers)
-    return harness.wall_time(lambda: next(turns)(x))
+    return harness.wall_time(lambda: next(turns)(x), *((40, 15) if len(x) < 4096 else (10, 5)))
 
 
 def gpu_time(layers, x):

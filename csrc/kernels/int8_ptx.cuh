@@ -33,12 +33,28 @@ DEVICE u32 as_tf32(f32 value) {
   return bits;
 }
 
-// Reads 16 bytes that are needed only once, past L1.
-DEVICE uint4 load_once(const void* from) {
+// What a load does with L1.
+enum class Caching {
+  kKeep,
+  kOnce,    // leaves it to other data
+  kBypass,  // is slower, but cannot meet a stale line before `wait_for_previous_kernel`
+};
+
+template <Caching kCaching>
+DEVICE uint4 load_vector(const void* from) {
   uint4 v;
-  asm volatile("ld.global.cg.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-               : "l"(from));
+#define BNB_LOAD(policy)                                                   \
+  asm volatile("ld.global" policy ".L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)                \
+               : "l"(from))
+  if constexpr (kCaching == Caching::kOnce) {
+    BNB_LOAD(".L1::no_allocate");
+  } else if constexpr (kCaching == Caching::kBypass) {
+    BNB_LOAD(".cg");
+  } else {
+    v = *static_cast<const uint4*>(from);
+  }
+#undef BNB_LOAD
   return v;
 }
 

@@ -8,54 +8,48 @@ namespace bnb {
 constexpr int kLoads = 2, kStep = 64 * kLoads;
 
 // Moves along `kCount` rows. Four lanes read 64 consecutive bytes at a time, with zeros past the end of a row.
-template <int kCount, bool kOnce>
+template <int kCount>
 struct Reader {
   const i8* from[kCount];
   uint4 bytes[kCount][kLoads];
 
+  template <Caching kCaching>
   DEVICE void read(i32 remaining, i32 stride) {
 #pragma unroll
     for (int i = 0; i < kCount; from[i++] += stride) {
 #pragma unroll
       for (int l = 0; l < kLoads; ++l) {
-        const uint4* address = reinterpret_cast<const uint4*>(from[i] + 64 * l);
         bytes[i][l] = uint4{};
-        if (64 * l < remaining) bytes[i][l] = kOnce ? load_once(address) : *address;
+        if (64 * l < remaining) bytes[i][l] = load_vector<kCaching>(from[i] + 64 * l);
       }
     }
   }
 };
 
-// Eight outlier columns, as the operands of a warp's products.
+// Adds the products of eight outlier columns, from the list's entry `first` on.
 template <typename T, int kRowTiles, int kTokenTiles>
-struct OutlierOperands {
+DEVICE void add_outliers(f32 (&values)[kRowTiles][kTokenTiles][4], const Product<T>& p, i32 first_token, i32 first_row,
+                         i32 first, i32 count) {
+  const int group = threadIdx.x % kWarp / 4, member = threadIdx.x % 4;
+  const i32 columns[2] = {p.outlier_column(first + member, count), p.outlier_column(first + member + 4, count)};
   i8 weights[kRowTiles][4];
   T inputs[kTokenTiles][2];
-
-  DEVICE void read(const Product<T>& p, i32 first_token, i32 first_row, i32 first, i32 count) {
-    const int group = threadIdx.x % kWarp / 4, member = threadIdx.x % 4;
-    const i32 columns[2] = {p.outlier_column(first + member, count), p.outlier_column(first + member + 4, count)};
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const i32 column = columns[half];
+  for (int half = 0; half < 2; ++half) {
 #pragma unroll
-      for (int r = 0; r < 2 * kRowTiles; ++r) {
-        weights[r / 2][2 * half + r % 2] = p.weight_at(first_row + 8 * r + group, column);
-      }
-#pragma unroll
-      for (int t = 0; t < kTokenTiles; ++t) inputs[t][half] = p.input_at(first_token + 8 * t + group, column);
+    for (int r = 0; r < 2 * kRowTiles; ++r) {
+      weights[r / 2][2 * half + r % 2] = p.weight_at(first_row + 8 * r + group, columns[half]);
     }
-  }
-
-  DEVICE void multiply(f32 (&values)[kRowTiles][kTokenTiles][4]) const {
 #pragma unroll
-    for (int r = 0; r < kRowTiles; ++r) {
-      const u32 a[4] = {as_tf32(weights[r][0]), as_tf32(weights[r][1]), as_tf32(weights[r][2]), as_tf32(weights[r][3])};
-#pragma unroll
-      for (int t = 0; t < kTokenTiles; ++t) mma_32_bytes(values[r][t], a, as_tf32(inputs[t][0]), as_tf32(inputs[t][1]));
-    }
+    for (int t = 0; t < kTokenTiles; ++t) inputs[t][half] = p.input_at(first_token + 8 * t + group, columns[half]);
   }
-};
+#pragma unroll
+  for (int r = 0; r < kRowTiles; ++r) {
+    const u32 a[4] = {as_tf32(weights[r][0]), as_tf32(weights[r][1]), as_tf32(weights[r][2]), as_tf32(weights[r][3])};
+#pragma unroll
+    for (int t = 0; t < kTokenTiles; ++t) mma_32_bytes(values[r][t], a, as_tf32(inputs[t][0]), as_tf32(inputs[t][1]));
+  }
+}
 
 // A CTA takes `kTokens` tokens and kRows = max(16, kTokens) weight rows, and its warps take turns at 128 columns.
 // Weights go straight from memory into operand A. A dot product ignores the order of its terms,
@@ -77,25 +71,22 @@ DEVICE void int8_stream(PRODUCT_PARAMS) {
   const i32 first_token = blockIdx.x % token_groups * kTokens, first_row = blockIdx.x / token_groups * kRows;
 
   i32 column = warp * kStep + 16 * member;
-  Reader<2 * kRowTiles, true> weights;
-  Reader<kTokenTiles, false> inputs;
+  Reader<2 * kRowTiles> weights;
+  Reader<kTokenTiles> inputs;
 #pragma unroll
   for (int r = 0; r < 2 * kRowTiles; ++r) weights.from[r] = p.weights_of(first_row + 8 * r + group) + column;
 #pragma unroll
   for (int t = 0; t < kTokenTiles; ++t) inputs.from[t] = p.codes_of(first_token + 8 * t + group) + column;
 
   admit_next_kernel();
-  weights.read(k - column, warps * kStep);
+  weights.template read<Caching::kBypass>(k - column, warps * kStep);
   wait_for_previous_kernel();
-  inputs.read(k - column, warps * kStep);
+  inputs.template read<Caching::kKeep>(k - column, warps * kStep);
 
   // What the end needs is read now, so that the main loop hides its latency.
   const i32 count = p.outlier_count(), own_row = first_row + lane % kRows;
   const f32 row_factor = p.row_factor(own_row), row_bias = p.row_bias(own_row);
   const f32 token_factor = p.token_factor(first_token + lane % kTokens);
-  OutlierOperands<T, kRowTiles, kTokenTiles> operands;
-  constexpr bool kReadsAhead = kTokens <= 16;  // more tokens leave no registers for it
-  if (kReadsAhead && 8 * warp < count) operands.read(p, first_token, first_row, 8 * warp, count);
 
   i32 sums[kRowTiles][kTokenTiles][4] = {};
 #pragma unroll 1
@@ -115,8 +106,8 @@ DEVICE void int8_stream(PRODUCT_PARAMS) {
     }
     column += warps * kStep;
     if (column - 16 * member >= k) break;
-    weights.read(k - column, warps * kStep);
-    inputs.read(k - column, warps * kStep);
+    weights.template read<Caching::kOnce>(k - column, warps * kStep);
+    inputs.template read<Caching::kKeep>(k - column, warps * kStep);
   }
 
   f32 values[kRowTiles][kTokenTiles][4];
@@ -132,8 +123,7 @@ DEVICE void int8_stream(PRODUCT_PARAMS) {
     }
 #pragma unroll 1
     for (i32 first = 8 * warp; first < count; first += 8 * warps) {
-      if (!kReadsAhead || first >= 8 * warps) operands.read(p, first_token, first_row, first, count);
-      operands.multiply(values);
+      add_outliers(values, p, first_token, first_row, first, count);
     }
   }
 

@@ -153,7 +153,7 @@ DEVICE void consume(const Product<T>& p, Stages ring) {
   }
 }
 
-// Layout   the maps and `capacity` are as in `Sources`; with capacity 0, `gathered_map` is not read.
+// Layout   the maps and `capacity` are as in `Sources`; without capacity or outliers, `gathered_map` is not read.
 // Launch   384 threads; at most a CTA for each tile and each multiprocessor; 192 KB of stages.
 // Needs    k % 128 == 0, k < 2^17.
 template <typename T, int kWidth>

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from ..autocast import without_autocast
 from ..ops import int8 as ops
 from ..ops.checks import check_out
-from ..ops.library import needs_dispatcher
+from ..ops.library import PLAIN_DISPATCH, needs_dispatcher
 from .int8_state import MatmulLtState
 
 
@@ -28,8 +29,10 @@ def _quantized_weight(B: Tensor, state: MatmulLtState) -> tuple[Tensor, Tensor]:
 
 
 def _product(A: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, state: MatmulLtState) -> Tensor:
-    if needs_dispatcher(A):
-        return ops.int8_linear(A, codes, scales, bias, state.threshold)
+    y: Tensor
+    if needs_dispatcher(A) or type(codes).__torch_dispatch__ is not PLAIN_DISPATCH:
+        y = torch.ops.bnb_core.int8_linear.default(A, codes, scales, bias, state.threshold)
+        return y
     y, state.idx = ops.linear_and_outliers(A, codes, scales, bias, state.threshold)
     return y
 
@@ -63,13 +66,14 @@ class MatMul8bitLt(torch.autograd.Function):
         needs_A, needs_B, _, needs_bias, _ = (*ctx.needs_input_grad, False, False, False)[:5]
         grad_A = grad_B = grad_bias = None
         rows = grad_output.unsqueeze(0).flatten(0, -2)
-        if needs_A:
-            dtype = grad_output.dtype
-            grad_A = grad_output @ (
-                weight.type(dtype) if scales is None else ops.int8_dequantize(weight, scales, dtype)
-            )
-        if needs_B:
-            grad_B = rows.T @ A.unsqueeze(0).flatten(0, -2)
+        with without_autocast(grad_output):
+            if needs_A:
+                dtype = grad_output.dtype
+                grad_A = grad_output @ (
+                    weight.type(dtype) if scales is None else ops.int8_dequantize(weight, scales, dtype)
+                )
+            if needs_B:
+                grad_B = rows.T @ A.unsqueeze(0).flatten(0, -2)
         if needs_bias:
             grad_bias = rows.sum(0, dtype=torch.float32)
         return grad_A, grad_B, None, grad_bias, None

@@ -13,6 +13,7 @@ from ..functional.int8_matmul import matmul
 from ..functional.int8_state import MatmulLtState
 from ..ops.checks import FLOATS
 from ..ops.int8 import int8_dequantize
+from ..sharding import in_process_group, is_sharded
 from .int8_params import Int8Params, apply_to_module, hold_codes, quantize_weight, restore_class
 from .linear4 import _plain_tensors
 
@@ -65,6 +66,23 @@ class Linear8bitLt(torch.nn.Linear):
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, threshold={self.state.threshold}"
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # FSDP is replacing the weight: keep its scales, and let go of the whole codes.
+        if name == "weight" and is_sharded(value):
+            self.state.CB, self.state.SCB = None, self._scales(self.weight)
+        super().__setattr__(name, value)
+
+    # torch.distributed.checkpoint reaches every key of a state_dict by getattr.
+    @property
+    def SCB(self) -> Tensor:
+        if (scales := self._scales(self.weight)) is None:
+            raise AttributeError("SCB")
+        return scales
+
+    @property
+    def weight_format(self) -> Tensor:
+        return torch.tensor(0, dtype=torch.uint8, device="cpu")
+
     def _scales(self, weight: Tensor) -> Tensor | None:
         """The scales of an int8 weight. Other libraries put them in either place."""
         scales: Tensor | None = getattr(weight, "SCB", None)
@@ -95,38 +113,43 @@ class Linear8bitLt(torch.nn.Linear):
         self._refresh_state()
 
     def forward(self, x: Tensor) -> Tensor:
+        weight: Any
+        try:  # ten times quicker than `Module.__getattr__`
+            weight, bias = self._parameters["weight"], self._parameters["bias"]
+        except KeyError:  # FSDP and parametrizations make them plain attributes
+            weight, bias = self.weight, self.bias
         with _plain_tensors():
-            return self._forward(x)
-
-    def _forward(self, x: Tensor) -> Tensor:
-        weight, bias, state = self.weight, self.bias, self.state
-        if is_compiling():
-            # A compiled region, above all a checkpointed one, must not change the layer.
-            state = MatmulLtState()
-            state.threshold, state.has_fp16_weights = self.state.threshold, self.state.has_fp16_weights
+            if is_compiling():
+                return matmul(x, weight, None, self._passing_state(weight), 0.0, bias)
+            state = self.state
             if weight.dtype is torch.int8:
-                state.SCB = self._scales(weight)
+                scales = self._scales(weight)
+                # Offloading libraries move `weight.data` and know nothing of the scales.
+                if scales is not None and scales.device != weight.device and not scales.is_meta:
+                    scales = scales.to(weight.device)
+                state.CB, state.SCB = weight, scales
             elif not state.has_fp16_weights:
-                state.CB, state.SCB = quantize_weight(weight)
+                self.init_8bit_state()
+            state.is_training = self.training
+            if bias is not None and bias.dtype is not x.dtype:
+                self._convert_bias(x)
             return matmul(x, weight, None, state, 0.0, bias)
+
+    def _passing_state(self, weight: Tensor) -> MatmulLtState:
+        """A state for one call. A compiled region, above all a checkpointed one, must not change the layer."""
+        state = MatmulLtState()
+        state.threshold, state.has_fp16_weights = self.state.threshold, self.state.has_fp16_weights
         if weight.dtype is torch.int8:
-            scales = self._scales(weight)
-            # Offloading libraries move `weight.data` and know nothing of the scales.
-            if scales is not None and scales.device != weight.device and not scales.is_meta:
-                scales = scales.to(weight.device)
-            state.CB, state.SCB = weight, scales
+            state.SCB = self._scales(weight)
         elif not state.has_fp16_weights:
-            self.init_8bit_state()
-        state.is_training = self.training
-        if bias is not None and bias.dtype is not x.dtype:
-            self._convert_bias(x)
-        return matmul(x, weight, None, state, 0.0, bias)
+            state.CB, state.SCB = quantize_weight(weight)
+        return state
 
     def _convert_bias(self, x: Tensor) -> None:
         """Save later calls the cast, if that is safe and the input is not about to be refused."""
         bias = self.bias
         acceptable = x.dtype in FLOATS and x.device == bias.device and x.shape[-1:] == (self.in_features,)
-        if acceptable and type(bias) is torch.nn.Parameter and bias.grad is None:
+        if acceptable and type(bias) is torch.nn.Parameter and bias.grad is None and not in_process_group():
             with torch.inference_mode(False):
                 bias.data = bias.data.to(x.dtype)
 
@@ -147,7 +170,7 @@ class Linear8bitLt(torch.nn.Linear):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self.weight.dtype is torch.int8 and (scales := self._scales(self.weight)) is not None:
             destination[f"{prefix}SCB"] = scales if keep_vars else scales.detach()
-            destination[f"{prefix}weight_format"] = torch.tensor(0, dtype=torch.uint8, device="cpu")
+            destination[f"{prefix}weight_format"] = self.weight_format
 
     def _fit_checkpoint(self, value: Any, scales: Any) -> tuple[Any, Tensor | None]:
         """Convert a checkpoint's weight and scales to the form that this layer keeps, or raise `ValueError`."""

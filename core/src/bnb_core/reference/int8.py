@@ -1,9 +1,9 @@
 """LLM.int8 in plain PyTorch. Every tensor argument but the scales and the bias is a matrix."""
 
-import contextlib
-
 import torch
 from torch import Tensor
+
+from ..autocast import without_autocast
 
 # Before torch 2.6 this product could saturate, and without AVX-512 it is slower than the one in floats.
 _HAS_INT_MM = (
@@ -45,8 +45,7 @@ def dequantize_rows(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor
 
 def _float_product(a: Tensor, b: Tensor) -> Tensor:
     """a·bᵀ in float32, whatever autocast is set to."""
-    kind = a.device.type
-    with torch.autocast(kind, enabled=False) if torch.amp.is_autocast_available(kind) else contextlib.nullcontext():
+    with without_autocast(a):
         return a.float() @ b.float().T
 
 
