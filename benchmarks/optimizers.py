@@ -17,10 +17,10 @@ def parameters(shapes, dtype):
     return params
 
 
-def milliseconds(optimizer):
+def milliseconds(optimizer, rounds=7):
     """From an idle GPU until it is idle again, so the host's time counts in full."""
     optimizer.step()
-    return harness.wall_time(optimizer.step, calls=1, rounds=9) / 1e3
+    return harness.wall_time(optimizer.step, calls=1, rounds=rounds) / 1e3
 
 
 def state_bytes(optimizer):
@@ -30,10 +30,10 @@ def state_bytes(optimizer):
 
 def measure_adamw(library, params):
     optimizer = library.optim.AdamW8bit(params)
-    found = {"time": milliseconds(optimizer), "bytes": state_bytes(optimizer)}
+    found = {"time": milliseconds(optimizer, rounds=31), "bytes": state_bytes(optimizer)}
     if library.__name__ == "bnb_core":
         found["graph"] = harness.gpu_time([optimizer.step]) / 1e3
-        found["torch"] = milliseconds(torch.optim.AdamW(params, fused=True))
+        found["torch"] = milliseconds(torch.optim.AdamW(params, fused=True), rounds=31)
     return found
 
 

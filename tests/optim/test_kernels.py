@@ -40,7 +40,8 @@ def assert_step_matches_reference(name, dtype, monkeypatch, books=None, **option
 
 def leaves(saved):
     params, states = saved
-    return [*params, *(t for state in states.values() for t in state["__bnb_optimizer_quant_state__"].values())]
+    nested = [state["__bnb_optimizer_quant_state__"] for state in states.values()]
+    return [*params, *(tensors[key] for tensors in nested for key in sorted(tensors))]
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

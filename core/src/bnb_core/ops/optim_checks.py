@@ -31,8 +31,9 @@ def check_settings(settings: Settings) -> None:
 
 
 def check_steps(steps: Sequence[int]) -> None:
-    if not 1 <= min(steps) <= max(steps) < 2**31:
-        raise ValueError(f"Steps count from 1 to 2**31 - 1, but these are from {min(steps)} to {max(steps)}")
+    for step in set(steps):
+        if not 1 <= step < 2**31:
+            raise ValueError(f"Steps count from 1 to 2**31 - 1, but one is {step}")
 
 
 def check_memory(name: str, tensor: Tensor) -> None:
