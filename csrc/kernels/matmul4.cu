@@ -2,28 +2,30 @@
 // step of a tensor-core product that was split along K.
 #include "codes.cuh"
 #include "scales.cuh"
+#include "token_tile.cuh"
 #include "vector.cuh"
 
 namespace bnb {
 
 // out = x * W^T + bias, in fp32 throughout.
 //
-// Layout   x T[m, k]; packed u8[ceil(n * k / 2)]; out T[m, n]. Blocks and bytes may cross rows.
-// Launch   grid (ceil(n / warps), ceil(m / kTokens)); a warp takes one row of W.
+// Layout   x T[m, k]; packed u8[ceil(experts * n * k / 2)]; out T[m, n]. Blocks and bytes may cross rows.
+// Launch   1-D grid of ceil(n / warps) CTAs for each tile of token_tile.cuh; a warp takes one row of W.
 template <typename T, int kTokens>
 DEVICE void matmul4_general(const T* x, const u8* packed, const T* bias, T* out, i32 m, i32 n, i32 k, SCALE_PARAMS,
-                            const Array<f32, 16>& book, const f32* custom_book) {
+                            const Array<f32, 16>& book, const f32* custom_book, const i32* starts, i32 experts) {
   __shared__ f32 shared_book[16];
   if (threadIdx.x < 16) shared_book[threadIdx.x] = custom_book ? custom_book[threadIdx.x] : book[threadIdx.x];
   __syncthreads();
 
   const int lane = threadIdx.x % kWarp;
-  const i64 row = i64(blockIdx.x) * (blockDim.x / kWarp) + threadIdx.x / kWarp;
-  if (row >= n) return;
-  const i64 first = row * k;
-  const int first_token = blockIdx.y * kTokens;
+  const u32 warps = blockDim.x / kWarp, row_groups = (n + warps - 1) / warps;
+  const i64 row = blockIdx.x % row_groups * warps + threadIdx.x / kWarp;
+  const TokenTile tokens = find_token_tile<kTokens>(blockIdx.x / row_groups, m, starts, experts);
+  if (row >= n || tokens.count == 0) return;
+  const i64 first = (i64(tokens.expert) * n + row) * k;
   // Surplus tokens repeat the last one, and are not stored.
-  const auto activations = [&](int t) { return x + i64(min(first_token + t, m - 1)) * k; };
+  const auto activations = [&](int t) { return x + i64(tokens.first + min(t, tokens.count - 1)) * k; };
   const Scales scales{SCALE_ARGS};
   const f32 offset = scales.offset();
   f32 sums[kTokens] = {};
@@ -73,8 +75,8 @@ DEVICE void matmul4_general(const T* x, const u8* packed, const T* bias, T* out,
   for (int t = 0; t < kTokens; ++t) {
 #pragma unroll
     for (int distance = 1; distance < kWarp; distance *= 2) sums[t] += __shfl_xor_sync(kAllLanes, sums[t], distance);
-    if (lane == 0 && first_token + t < m) {
-      out[i64(first_token + t) * n + row] = narrow<T>(sums[t] + (bias ? widen(bias[row]) : 0.f));
+    if (lane == 0 && t < tokens.count) {
+      out[i64(tokens.first + t) * n + row] = narrow<T>(sums[t] + (bias ? widen(bias[row]) : 0.f));
     }
   }
 }

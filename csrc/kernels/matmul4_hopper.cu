@@ -2,8 +2,8 @@
 // the scales, so the others only multiply, each at its own pace. See matmul4_tile.cuh for its contract.
 //
 // Launch   row_warps << k_shift warps, then enough feeding warps that each thread has at most eight
-//          scales in a stage; up to 32 stages.
-// Needs    k % 128 == 0. The maps see x as [k / 64][m][64] and packed as [k / 128][n][64], and
+//          scales in a stage.
+// Needs    k % 128 == 0. The maps see x as [k / 64][m][64] and packed as [k / 128][experts * n][64], and
 //          their boxes are the planes of one stage.
 #include "matmul4_mma.cuh"
 #include "matmul4_scales.cuh"
@@ -43,7 +43,7 @@ DEVICE void fill_slots(const Tile& tile, const TensorMap& x, const TensorMap& pa
   const int ring_k = min(tile.length, g.stages * tile.stage_k);
   const auto start_copies = [&](const Cursor& cursor, u32 at) {
     arrive_expecting(cursor.full(), (g.w_plane + 2 * g.x_plane) << g.k_shift);
-    copy_box(cursor.slot(g), packed, tile.first_row, (tile.first_k + at) / kWarpK, cursor.full());
+    copy_box(cursor.slot(g), packed, tile.first_stacked_row, (tile.first_k + at) / kWarpK, cursor.full());
     copy_box(cursor.slot(g) + g.x_offset, x, tile.first_token, (tile.first_k + at) / 64, cursor.full());
   };
 
@@ -107,6 +107,7 @@ struct RingFeed {
 
 template <template <typename> class Multiplier, typename Tile>
 DEVICE void multiply_tile(const Tile& tile, const TensorMap& x, const TensorMap& packed) {
+  if (tile.tokens == 0) return;
   typename Tile::Sums sums = {};
   if (tile.warp < tile.multiplying_warps) {
     const Multiplier<Tile> multiplier{tile};

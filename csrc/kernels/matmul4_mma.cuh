@@ -32,7 +32,7 @@ struct MmaMultiplier {
 
   template <typename Feed>
   DEVICE void multiply(Feed& feed, typename Tile::Sums& sums) const {
-    const int rows = tile.g.flags & 8 ? 0 : tile.rows - tile.warp_row;
+    const int rows = tile.rows - tile.warp_row;
 #pragma unroll 1
     for (int left = tile.length; left > 0; left -= tile.stage_k) {
       const u32 slot = feed.acquire();

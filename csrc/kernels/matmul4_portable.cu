@@ -32,7 +32,7 @@ struct WeightStream {
 #pragma unroll
     for (int sweep = 0; sweep < kSweeps; ++sweep) {
       const int mine = row + sweep * 8 * tile.g.row_warps;
-      from[sweep] = packed + (u64(u32(tile.first_row + mine)) * u32(tile.k) + u32(tile.first_k + column)) / 2;
+      from[sweep] = packed + (u64(tile.first_stacked_row + mine) * u32(tile.k) + u32(tile.first_k + column)) / 2;
       end[sweep] = pinned(mine < tile.rows ? tile.length - column : 0);
     }
   }
@@ -130,6 +130,7 @@ template <typename T, int kTokens, int kGranule>
 DEVICE void matmul4_portable(const T* x, const u8* packed, TILE_PARAMS) {
   using Shape = Tile<T, kTokens, kGranule, 1>;
   const Shape tile{TILE_ARGS};
+  if (tile.tokens == 0) return;
   CopyFeed<Shape> feed{tile, {tile, packed}, {tile, x}};
   const MmaMultiplier<Shape> multiplier{tile};
   typename Shape::Sums sums = {};

@@ -23,27 +23,21 @@ struct ScaleStream {
 
   DEVICE ScaleStream(const Tile& tile, u32 thread, u32 threads) : tile(tile), thread(thread), threads(threads) {
     const u32 row = thread / kColumns >> tile.g.k_shift;
-    granule = (tile.first_row + row) * row_granules + u32(tile.first_k) / Tile::kGranule + column;
+    granule = (tile.first_stacked_row + row) * row_granules + u32(tile.first_k) / Tile::kGranule + column;
     to = pinned(tile.g.scales_offset + column / kColumns * tile.g.scale_plane + (row * kColumns + column % kColumns) * 4);
     rows_left = pinned(tile.rows - row);
     granules_left = u32(tile.length) / Tile::kGranule - column;
   }
 
-  DEVICE u32 block(int sweep, int ahead = 0) const {
-    const u32 mine = granule + ahead + sweep * sweep_rows * row_granules;
+  DEVICE u32 block(int sweep) const {
+    const u32 mine = granule + sweep * sweep_rows * row_granules;
     return mine >> (tile.scales.block_shift - (Tile::kGranule == 64 ? 6 : 5));
   }
 
-  // Warms L2 with the small things, which would otherwise queue behind the weights.
+  // Warms L2 with the small things that the start and the end would otherwise wait for.
   DEVICE void prefetch() const {
-    const int sector = tile.scales.codes ? 32 : 8;
 #pragma unroll 1
-    for (int sweep = 0; sweep * sweep_rows < rows_left; ++sweep) {
-#pragma unroll 1
-      for (int ahead = column * (sector - 1); ahead < (tile.g.flags & 4 ? min(granules_left, 1) : granules_left); ahead += stage_granules * sector) {
-        tile.scales.prefetch(block(sweep, ahead));
-      }
-    }
+    for (int sweep = 0; granules_left > 0 && sweep * sweep_rows < rows_left; ++sweep) tile.scales.prefetch(block(sweep));
     if (tile.scales.codes && thread <= 16) {
       prefetch_to_l2(thread < 16 ? tile.scales.book + 16 * thread : tile.scales.offset_pointer);
     }

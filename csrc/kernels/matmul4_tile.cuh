@@ -6,23 +6,26 @@
 // memory, a multiplier consumes them, and `Tile::finish` adds up the warps.
 //
 // Layout   x         T[m, k], 16-byte aligned
-//          packed    u8[n, k / 2], 16-byte aligned
+//          packed    u8[experts, n, k / 2], 16-byte aligned
 //          out       T[m, n], 8-byte aligned
 //          partials  f32[gridDim.z, m, n] if K is split across CTAs, else null. It is written
 //                    in place of `out`, for `sum_partials` to finish.
 // Launch   grid (token tiles, row groups, K splits), with a `Geometry`. May start early.
-// Needs    k and the block size are multiples of kGranule; n * k < 2^31 * kGranule.
+//          For the token tiles and the experts, see token_tile.cuh.
+// Needs    k and the block size are multiples of kGranule; experts * n * k < 2^31 * kGranule.
 // Ensures  sums run in a fixed order, so results repeat bit for bit.
 #pragma once
 
 #include "ptx.cuh"
 #include "scales.cuh"
+#include "token_tile.cuh"
 
-#define TILE_PARAMS                                                                                         \
-  const T *bias, T *out, f32 *partials, i32 m, i32 n, i32 k, SCALE_PARAMS, const Array<f32, 16>&book,       \
-      const f32 *custom_book, f32 gain, const Array<i32, 16>&geometry
-#define TILE_ARGS \
-  bias, out, partials, m, n, k, Scales{SCALE_ARGS}, book, custom_book, gain, reinterpret_cast<const Geometry&>(geometry)
+#define TILE_PARAMS                                                                                   \
+  const T *bias, T *out, f32 *partials, i32 m, i32 n, i32 k, SCALE_PARAMS, const Array<f32, 16>&book, \
+      const f32 *custom_book, const i32 *starts, i32 experts, f32 gain, const Array<i32, 13>&geometry
+#define TILE_ARGS                                                                                            \
+  bias, out, partials, m, n, k, Scales{SCALE_ARGS}, book, custom_book, gain,                                 \
+      reinterpret_cast<const Geometry&>(geometry), find_token_tile<kTokens>(blockIdx.x, m, starts, experts)
 
 namespace bnb {
 
@@ -64,7 +67,7 @@ struct Geometry {
   i32 row_warps, k_shift, stages;
   Deal row_tiles;  // of 16 rows, to blockIdx.y
   Deal k_stages;   // to blockIdx.z
-  i32 w_plane, x_plane, x_offset, slot_bytes, scales_offset, scale_plane, flags, unused[2];
+  i32 w_plane, x_plane, x_offset, slot_bytes, scales_offset, scale_plane;
 };
 
 // kTokens    tokens in a tile
@@ -88,6 +91,7 @@ struct Tile {
   const f32* custom_book;
   f32 gain;
   const Geometry& g;
+  TokenTile token_tile;
 
   const int lane = threadIdx.x % kWarp;
   // The shuffle tells the compiler that the value is uniform.
@@ -96,10 +100,10 @@ struct Tile {
   const int warp_k = warp / kTeam & ((1 << g.k_shift) - 1);
   const int warp_row = ((warp / kTeam >> g.k_shift) * kTeam + warp % kTeam) * kWarpRows;
 
-  const int first_token = blockIdx.x * kTokens;
-  const int tokens = min(m - first_token, kTokens);
+  const int first_token = token_tile.first, tokens = token_tile.count;
   const int first_row = 16 * g.row_tiles.start(blockIdx.y);
   const int rows = min(n, 16 * g.row_tiles.start(blockIdx.y + 1)) - first_row;
+  const u32 first_stacked_row = token_tile.expert * n + first_row;
   const int stage_k = kWarpK << g.k_shift;
   const int first_k = g.k_stages.start(blockIdx.z) * stage_k;
   const int length = min(k, g.k_stages.start(blockIdx.z + 1) * stage_k) - first_k;

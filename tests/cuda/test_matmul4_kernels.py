@@ -8,27 +8,13 @@ import pytest
 import torch
 
 from bnb_core.cuda import matmul4
-from bnb_core.cuda.matmul4_plan import Limits, Problem, candidates
+from bnb_core.cuda.matmul4_plan import Problem, candidates
 from bnb_core.four_bit_types import FOUR_BIT_TYPES
 from bnb_core.ops.checks import BLOCK_SIZES, FLOATS
-from bnb_core.plugins.table.matmul4 import HOPPER, PORTABLE, TILINGS
+from bnb_core.plugins.table.matmul4 import TILINGS
 from cuda_products import product
 
 pytestmark = pytest.mark.gpu
-
-RTX_SHARED_BYTES = 99 * 1024
-
-
-@pytest.fixture(params=["best", "portable", "general"])
-def gpu(gpu, request, monkeypatch):
-    """The GPU as it is, as an RTX card would be served, and as one before sm_80 would."""
-    if request.param != "best":
-        hidden = {HOPPER} if request.param == "portable" else {HOPPER, PORTABLE}
-        monkeypatch.setattr(gpu, "families", gpu.families - hidden)
-        monkeypatch.setattr(gpu, "starts_early", False)
-        monkeypatch.setattr(gpu, "shared_per_block", min(gpu.shared_per_block, RTX_SHARED_BYTES))
-        monkeypatch.setattr(gpu, "shared_per_multiprocessor", gpu.shared_per_block + 1024)
-    return gpu
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -43,27 +29,27 @@ def gpu(gpu, request, monkeypatch):
         pytest.param(259, 77, id="rows-start-mid-byte"),
     ],
 )
-def test_shapes(gpu, n, k, m, dtype):
+def test_shapes(route, n, k, m, dtype):
     case = product(m, n, k, dtype)
-    case.check(case.run(gpu))
+    case.check(case.run(route))
 
 
 @pytest.mark.parametrize("m", [2, 40])
 @pytest.mark.parametrize("nested", [False, True])
 @pytest.mark.parametrize("blocksize", BLOCK_SIZES)
 @pytest.mark.parametrize("quant_type", FOUR_BIT_TYPES)
-def test_formats(gpu, quant_type, blocksize, nested, m):
+def test_formats(route, quant_type, blocksize, nested, m):
     case = product(m, 520, 1408, torch.float16, quant_type, blocksize, nested, bias=nested)
-    case.check(case.run(gpu))
+    case.check(case.run(route))
 
 
 @pytest.mark.parametrize("tiling", TILINGS, ids=lambda tiling: "-".join(map(str, tiling)))
 @pytest.mark.parametrize(("n", "k"), [(9004, 1152), (404, 5248)])
-def test_plans_that_other_shapes_would_choose(gpu, monkeypatch, tiling, n, k):
+def test_plans_that_other_shapes_would_choose(route, monkeypatch, tiling, n, k):
     m = tiling.tokens - 3
-    limits = Limits(gpu.families, gpu.multiprocessors, gpu.shared_per_block, gpu.shared_per_multiprocessor)
+    limits = matmul4.limits_of(route)
     plans = [plan for plan in candidates(Problem(m, n, k, tiling.granule), limits) if plan.tiling == tiling]
-    if tiling.family not in gpu.families:
+    if tiling.family not in route.families:
         assert not plans
         return
     assert plans
@@ -71,41 +57,41 @@ def test_plans_that_other_shapes_would_choose(gpu, monkeypatch, tiling, n, k):
     exact = case.exact()
     for plan in random.Random(0).sample(plans, min(len(plans), 24)):
         monkeypatch.setattr(matmul4, "_plan", lambda *_, plan=plan: plan)
-        result = case.run(gpu)
+        result = case.run(route)
         case.check(result, exact)
         # The next result reuses this memory, and must not pass by what is left in it.
         result.fill_(math.nan)
 
 
 @pytest.mark.parametrize("m", [1, 20])
-def test_unaligned_operands(gpu, m):
+def test_unaligned_operands(route, m):
     case = product(m, 256, 512)
     x = torch.cat([case.x.new_zeros(1), case.x.flatten()])[1:].view(m, -1)
     packed = torch.cat([case.packed.new_zeros(1, 1), case.packed])[1:]
-    case.check(case._replace(x=x).run(gpu))
-    case.check(case._replace(packed=packed).run(gpu))
+    case.check(case._replace(x=x).run(route))
+    case.check(case._replace(packed=packed).run(route))
 
 
 @pytest.mark.parametrize("m", [1, 20, 70])
-def test_explicit_book(gpu, m):
+def test_explicit_book(route, m):
     case = product(m, 256, 512, quant_type="fp4")
     book = torch.tensor(FOUR_BIT_TYPES["fp4"].values, device="cuda")
-    case.check(matmul4.linear_4bit(gpu, *case._replace(quant_type="nf4"), book))
+    case.check(matmul4.linear_4bit(route, *case._replace(quant_type="nf4"), book))
 
 
 @pytest.mark.parametrize("k", [640, 576, 77])
 @pytest.mark.parametrize("m", [5, 30, 70])
-def test_nan_spoils_only_its_own_row_or_column(gpu, m, k):
+def test_nan_spoils_only_its_own_row_or_column(route, m, k):
     case = product(m, 300, k, nested=False)
     case.x[2, 0] = math.nan
     case.scales.absmax[(100 * k + k // 2) // 64] = math.nan
-    assert torch.equal(case.run(gpu).isnan(), case.exact().isnan())
+    assert torch.equal(case.run(route).isnan(), case.exact().isnan())
 
 
-def test_large_weights_are_dequantized_in_strips(gpu, monkeypatch):
+def test_large_weights_are_dequantized_in_strips(route, monkeypatch):
     monkeypatch.setattr(matmul4, "_STRIP", 20000)
     case = product(600, 777, 77)
-    case.check(case.run(gpu))
+    case.check(case.run(route))
 
 
 @pytest.fixture(params=[1, 16, 64, 700])
@@ -114,27 +100,27 @@ def case(request):
     return product(request.param, 512, 8192)
 
 
-def test_from_a_fresh_thread(gpu, case):
-    expected = case.run(gpu)
+def test_from_a_fresh_thread(route, case):
+    expected = case.run(route)
     with ThreadPoolExecutor(1) as pool:
-        assert torch.equal(pool.submit(case.run, gpu).result(), expected)
+        assert torch.equal(pool.submit(case.run, route).result(), expected)
 
 
-def test_waits_for_its_own_stream(gpu, case):
-    expected, late = case.run(gpu), case._replace(x=torch.zeros_like(case.x))
+def test_waits_for_its_own_stream(route, case):
+    expected, late = case.run(route), case._replace(x=torch.zeros_like(case.x))
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(2_000_000)
         late.x.copy_(case.x)
-        assert torch.equal(late.run(gpu), expected)
+        assert torch.equal(late.run(route), expected)
 
 
-def test_waits_for_the_product_before_it(gpu):
+def test_waits_for_the_product_before_it(route):
     cases = [product(m, 1024, 1024) for m in (1, 16, 64)]
 
     def chain(case, wait):
         for _ in range(6):
-            case = case._replace(x=case.run(gpu))
+            case = case._replace(x=case.run(route))
             wait()
         return case.x
 
@@ -146,13 +132,16 @@ def test_waits_for_the_product_before_it(gpu):
     torch.testing.assert_close(results, expected, rtol=0, atol=0)
 
 
-def test_two_graphs_at_once_repeat_bit_for_bit(gpu, case):
+def test_two_graphs_at_once_repeat_bit_for_bit(route, case, monkeypatch):
+    gemms, by_gemm = [], matmul4._by_gemm
+    monkeypatch.setattr(matmul4, "_by_gemm", lambda *args: gemms.append(by_gemm(*args)))
     cases = [case, case._replace(x=torch.zeros_like(case.x))]
     graphs, results = [torch.cuda.CUDAGraph() for _ in cases], []
     for each, graph in zip(cases, graphs, strict=True):
-        each.run(gpu)
-        with torch.cuda.graph(graph):
-            results.append([each.run(gpu) for _ in range(20)])
+        each.run(route)
+        # Our kernels share nothing even between graphs captured on one stream. Torch's GEMM shares a workspace.
+        with torch.cuda.graph(graph, stream=torch.cuda.Stream() if gemms else None):
+            results.append([each.run(route) for _ in range(20)])
     cases[1].x.normal_()
     torch.cuda.synchronize()
     for graph in graphs:
@@ -160,6 +149,29 @@ def test_two_graphs_at_once_repeat_bit_for_bit(gpu, case):
             graph.replay()
     torch.cuda.synchronize()
     for each, outputs in zip(cases, results, strict=True):
-        expected = each.run(gpu)
+        expected = each.run(route)
         each.check(expected)
         assert all(torch.equal(output, expected) for output in outputs)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(("n", "k"), [(200, 1024), (66, 192), (64, 77)])
+@pytest.mark.parametrize(
+    "counts",
+    [
+        pytest.param([0, 1, 0, 0, 1, 0], id="one-token"),
+        pytest.param([0, 0, 7], id="all-to-the-last"),
+        pytest.param([20, 0, 1, 9], id="uneven"),
+        pytest.param([i % 3 for i in range(70)], id="more-experts-than-lanes"),
+        pytest.param([300, 5, 0, 131], id="many-tokens"),
+    ],
+)
+def test_grouped(route, counts, n, k, dtype):
+    case = product(sum(counts), len(counts) * n, k, dtype, bias=False)
+    starts = torch.tensor(counts, device="cuda").cumsum(0)[:-1].int()
+    result = matmul4.grouped_4bit(route, case.x, case.packed, case.scales, n, "nf4", starts)
+    if result is None:
+        assert sum(counts) > 8 * len(counts)
+        return
+    experts = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
+    case.check(result, case.exact().view(-1, len(counts), n)[torch.arange(len(experts)), experts])

@@ -9,7 +9,7 @@ from . import driver
 _MAP_BYTES, _MAP_ALIGNMENT = 128, 64
 _UINT8 = 0
 _SWIZZLES = {64: 2, 128: 3}
-PROMOTION = [2]
+_FETCH_128_BYTES = 2  # CU_TENSOR_MAP_L2_PROMOTION_L2_128B
 
 
 @functools.lru_cache(maxsize=8192)
@@ -27,7 +27,7 @@ def planes(
     strides = (c_uint64 * 2)(row_bytes, width)
     box = (c_uint32 * 3)(width, box_rows, box_planes)
     steps = (c_uint32 * 3)(1, 1, 1)
-    layout = 0, _SWIZZLES[width], PROMOTION[0], 0  # no interleave; zeros outside the tensor
+    layout = 0, _SWIZZLES[width], _FETCH_128_BYTES, 0  # no interleave; zeros outside the tensor
     with device.current():
         driver.call(
             "cuTensorMapEncodeTiled", c_void_p(start), _UINT8, 3, c_void_p(address), sizes, strides, box, steps, *layout

@@ -44,7 +44,7 @@ TILINGS = (
 
 _POINTERS = "const {T}* x, const u8* packed"
 _RESULT = "const {T}* bias, {T}* out"
-_WEIGHTS = f"i32 m, i32 n, i32 k, {SCALES}, f32 book[16], const f32* custom_book"
+_WEIGHTS = f"i32 m, i32 n, i32 k, {SCALES}, f32 book[16], const f32* custom_book, const i32* starts, i32 experts"
 
 
 def _tiled(family: str, operands: str) -> tuple[Kernel, ...]:
@@ -54,7 +54,7 @@ def _tiled(family: str, operands: str) -> tuple[Kernel, ...]:
         if tiling.family == family
         for kernel in variants(
             tiling.function,
-            f"{operands}, {_RESULT}, f32* partials, {_WEIGHTS}, f32 gain, i32 geometry[16]",
+            f"{operands}, {_RESULT}, f32* partials, {_WEIGHTS}, f32 gain, i32 geometry[13]",
             max_threads=32 * tiling.max_warps,
             T=HALVES,
             tokens=[tiling.tokens],

@@ -1,0 +1,73 @@
+"""Chooses among the plans for a 4-bit product, by a model of the time that each takes.
+
+The constants are nanoseconds on Hopper. They were fitted to the times that
+`benchmarks/matmul4_plans.py` measures, which also shows how far each choice is from the best plan.
+"""
+
+import functools
+from typing import NamedTuple
+
+from ..plugins.table.matmul4 import PORTABLE, TMA, WGMMA
+from .matmul4_plan import ROW_TILE, SHARED_RESERVED_PER_CTA, WARP_K, Limits, Plan, Problem, candidates, ceil_div
+
+
+class _StageCosts(NamedTuple):
+    # Shared-memory time, which all warps of a multiprocessor compete for.
+    row_tile: float
+    warp_token: float
+    # The time that one warp takes by itself, and how much each other warp on its scheduler adds.
+    warp: float
+    warp_per_token: float
+    crowding: float
+
+
+_STAGE_COSTS = {
+    PORTABLE: _StageCosts(33, 2.26, 303, 14.6, 0.3),
+    TMA: _StageCosts(29.5, 1.78, 320, 4.25, 0.15),
+    WGMMA: _StageCosts(30, 0.46, 276, 1.44, 0.15),
+}
+_MEMORY_LATENCY = 630
+_WAVE = 2460
+_FIRST_STAGE_BYTE = 0.0089
+_OUTPUT, _OUTPUT_PER_K_WARP = 0.15, 0.064
+_SECOND_KERNEL, _PARTIAL_SUM = 820, 0.0009
+
+
+def estimate(plan: Plan, problem: Problem, limits: Limits) -> float:
+    """Nanoseconds, leaving out the time to read the weights, which is the same for every plan."""
+    m, n, k, _, batches = problem
+    function, tokens, _, max_warps = plan.tiling
+    costs, warps = _STAGE_COSTS[function], plan.row_warps * plan.k_warps
+    ctas = ceil_div(batches * ceil_div(m, tokens) * plan.groups * plan.splits, limits.multiprocessors)
+    by_memory = limits.shared_per_multiprocessor // (plan.shared_bytes + SHARED_RESERVED_PER_CTA)
+    resident = min(ctas, by_memory, 32 * max_warps // plan.threads)
+    length = ceil_div(ceil_div(k, WARP_K * plan.k_warps), plan.splits)
+
+    # A stage takes the longest of three times that overlap, though not perfectly.
+    row_tiles = warps if function == WGMMA else plan.rows // ROW_TILE * plan.k_warps
+    shared = resident * (costs.row_tile * row_tiles + costs.warp_token * warps * tokens)
+    serial = (costs.warp + costs.warp_per_token * tokens) * (1 + costs.crowding * (ceil_div(resident * warps, 4) - 1))
+    if row_tiles == plan.k_warps:  # each warp has one tile of its two
+        serial *= 0.6
+    refills = length > plan.stages - (function == PORTABLE)
+    latency = refills * _MEMORY_LATENCY / max(plan.stages - (function != TMA), 0.5)
+    stage: float = (shared**3 + serial**3 + latency**3) ** (1 / 3)
+
+    first_stage_bytes = resident * plan.k_warps * (64 * plan.rows + 256 * plan.stored_tokens)
+    start = ceil_div(ctas, resident) * (_WAVE + _FIRST_STAGE_BYTE * first_stage_bytes)
+    finish = ctas * plan.rows * min(m, tokens) * (_OUTPUT + _OUTPUT_PER_K_WARP * plan.k_warps)
+    if plan.splits > 1:
+        finish += _SECOND_KERNEL + _PARTIAL_SUM * plan.splits * batches * m * n
+    return start + ctas / resident * length * stage + finish
+
+
+def choose(problem: Problem, limits: Limits) -> Plan | None:
+    """The best plan, or None if no tensor-core kernel serves the problem."""
+    # Choosing takes a millisecond or two, so numbers of tokens that fill the same tiles share a choice.
+    m = problem.m
+    return _choose(problem._replace(m=1 << (m - 1).bit_length() if m <= 64 else 64 * ceil_div(m, 64)), limits)
+
+
+@functools.lru_cache(maxsize=1024)
+def _choose(problem: Problem, limits: Limits) -> Plan | None:
+    return min(candidates(problem, limits), key=lambda plan: estimate(plan, problem, limits), default=None)

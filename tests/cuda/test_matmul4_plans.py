@@ -1,0 +1,42 @@
+"""Planning needs no GPU: every plan fits the device and covers the product."""
+
+import struct
+
+import pytest
+
+from bnb_core.cuda.matmul4_cost import choose
+from bnb_core.cuda.matmul4_plan import Limits, Problem
+from bnb_core.plugins.table.matmul4 import HOPPER, PORTABLE, WGMMA
+
+KB = 1024
+GPUS = {
+    "H100": Limits(frozenset({PORTABLE, HOPPER}), 132, 227 * KB, 228 * KB),
+    "A100": Limits(frozenset({PORTABLE}), 108, 163 * KB, 164 * KB),
+    "RTX-4090": Limits(frozenset({PORTABLE}), 128, 99 * KB, 100 * KB),
+    "Orin-Nano": Limits(frozenset({PORTABLE}), 4, 163 * KB, 164 * KB),
+}
+
+
+@pytest.mark.parametrize("granule", [32, 64])
+@pytest.mark.parametrize(("n", "k"), [(1, 64), (333, 576), (1024, 4096), (4096, 11008), (152064, 3584)])
+@pytest.mark.parametrize("name", GPUS)
+def test_chosen_plan_fits_and_covers(name, n, k, granule):
+    limits = GPUS[name]
+    for m in (1, 3, 7, 16, 24, 48, 100, 256):
+        plan = choose(Problem(m, n, k, granule), limits)
+        assert plan.tiling.family in limits.families
+        assert plan.shared_bytes <= limits.shared_per_block
+        assert plan.threads <= 32 * plan.tiling.max_warps
+        assert plan.stored_tokens >= min(m, plan.tiling.tokens)
+        assert plan.splits == 1 or n % 4 == 0
+
+        tiles_each, extra_tiles, stages_each, extra_stages = struct.unpack("13i", plan.geometry)[3:7]
+        assert 0 <= 16 * (tiles_each * plan.groups + extra_tiles) - n < 16
+        assert 0 <= 128 * plan.k_warps * (stages_each * plan.splits + extra_stages) - k < 128 * plan.k_warps
+        assert min(tiles_each, stages_each) > 0
+        warp_rows = 16 if plan.tiling.function == WGMMA else 32
+        assert 16 * (tiles_each + bool(extra_tiles)) == plan.rows <= plan.row_warps * warp_rows
+
+
+def test_no_plan_without_tensor_cores():
+    assert choose(Problem(1, 4096, 4096, 64), Limits(frozenset(), 40, 64 * KB, 64 * KB)) is None
