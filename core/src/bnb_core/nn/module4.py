@@ -54,6 +54,18 @@ class Module4bit(nn.Module):
         weight = self.weight
         return None if self._is_dense(weight) else getattr(weight, "quant_state", None) or self.quant_state
 
+    def _state_beside_weight(self) -> QuantState | None:
+        """The state to compute with, or None while the weight is not quantized yet."""
+        weight, state = self.weight, self._weight_state()
+        if state is None and not self._is_dense(weight):
+            raise ValueError(
+                "The weight is packed but has no quantization state; load the checkpoint's weight.* keys with it"
+            )
+        # Offloading libraries move `weight.data` and know nothing of the state.
+        if state is not None and state.absmax.device != weight.device and not weight.is_meta:
+            state.to(weight.device)
+        return state
+
     def _adopt(self, weight: Params4bit) -> None:
         """Take on a weight's data and attributes, in the same parameter where torch allows, so that ties hold."""
         weight.module = self
