@@ -1,4 +1,4 @@
-"""Finds the linear layers of a model that can be replaced without changing what it computes."""
+"""Finds the linear layers and the experts of a model that can be replaced without changing what it computes."""
 
 import warnings
 from collections import defaultdict
@@ -33,6 +33,37 @@ def _is_plain(module: nn.Module) -> bool:
         and (module.bias is None or "bias" in parameters)
         and not [*module.buffers(), *module.children()]
     )
+
+
+def expert_projections(module: nn.Module) -> tuple[str, str]:
+    """The names of the two stacks of weights in one of transformers' fused expert modules."""
+    return "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj"
+
+
+def dense_stack(experts: nn.Module, name: str) -> Tensor:
+    """A stack of weights of a module from `find_experts`, as (experts, out_features, in_features)."""
+    stack = experts.get_parameter(name).detach()
+    return stack.mT if experts.is_transposed else stack
+
+
+def _is_fused_experts(module: nn.Module) -> bool:
+    """transformers gives these attributes to the modules whose `forward` it lets other implementations replace."""
+    stacks = [module._parameters.get(name) for name in expert_projections(module)]
+    return (
+        all(hasattr(module, name) for name in ("_apply_gate", "has_gate", "is_transposed"))
+        and all(type(stack) is nn.Parameter and stack.ndim == 3 for stack in stacks)
+        and not getattr(module, "_is_expert_parallel", False)
+        and "forward" not in vars(module)
+    )
+
+
+def find_experts(model: nn.Module, skip: list[str]) -> list[list[str]]:
+    """For each module of fused experts to quantize, all its names."""
+    names: dict[nn.Module, list[str]] = defaultdict(list)
+    for name, module in model.named_modules(remove_duplicate=False):
+        if _is_fused_experts(module):
+            names[module].append(name)
+    return [group for group in names.values() if not any(_matches(name, p) for name in group for p in skip)]
 
 
 def _matches(name: str, pattern: str) -> bool:

@@ -6,6 +6,8 @@ from .embedding4 import Embedding4bit as Embedding4bit
 from .embedding4 import EmbeddingFP4 as EmbeddingFP4
 from .embedding4 import EmbeddingNF4 as EmbeddingNF4
 from .embedding8 import Embedding8bit as Embedding8bit
+from .experts4 import Experts4bit as Experts4bit
+from .experts4 import GroupedLinear4bit as GroupedLinear4bit
 from .int8_params import Int8Params as Int8Params
 from .linear4 import Linear4bit as Linear4bit
 from .linear4 import LinearFP4 as LinearFP4

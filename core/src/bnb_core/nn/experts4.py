@@ -1,0 +1,87 @@
+"""Mixtures of experts with 4-bit weights."""
+
+from typing import Protocol, cast
+
+import torch
+from torch import Tensor, nn
+
+from ..functional.grouped import grouped_matmul_4bit
+from .module4 import Module4bit
+from .params4 import Params4bit
+
+
+class GroupedLinear4bit(Module4bit):
+    """A stack of frozen linear layers, with a weight of shape (experts, out_features, in_features).
+
+    The weight is quantized when the layer is first moved to a device. `bias` is (experts, out_features).
+    """
+
+    def __init__(self, weight: Params4bit, bias: nn.Parameter | None = None) -> None:
+        super().__init__()
+        state = weight.quant_state
+        self.num_experts, self.out_features, self.in_features = state.four_bit_layout()[0] if state else weight.shape
+        self.weight, self.quant_state, weight.module = weight, state, self
+        self.bias: Tensor | None
+        self.register_parameter("bias", bias)
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        return self.num_experts, self.out_features, self.in_features
+
+    def forward(self, x: Tensor, experts: Tensor, starts: Tensor) -> Tensor:
+        """Row i of `x` goes through layer `experts[i]`. These ascend, and `starts` is as for `grouped_matmul_4bit`."""
+        state = self._state_beside_weight()
+        if state is None:
+            raise ValueError("These experts are not quantized yet; call .to(device) on them, or load their checkpoint")
+        y = grouped_matmul_4bit(x, self.weight, state, starts)
+        return y if self.bias is None else y + self.bias.index_select(0, experts).to(y.dtype)
+
+    def extra_repr(self) -> str:
+        return f"{self.num_experts} x ({self.in_features} -> {self.out_features}), bias={self.bias is not None}"
+
+
+class _Activations(Protocol):
+    """What transformers' expert modules offer to its own implementations of them."""
+
+    has_gate: bool
+
+    def act_fn(self, x: Tensor) -> Tensor: ...
+    def _apply_gate(self, x: Tensor) -> Tensor: ...
+    def _apply_post_expert_norm(self, x: Tensor, experts: Tensor) -> Tensor: ...
+
+
+class Experts4bit(nn.Module):
+    """Stands in for the fused experts of a transformers model. `bnb_core.quantize` makes these.
+
+    `activations` is the module that it replaces, without its projections: it knows the model's gating.
+    """
+
+    def __init__(
+        self, up: GroupedLinear4bit, down: GroupedLinear4bit, activations: nn.Module, compute_dtype: torch.dtype | None
+    ) -> None:
+        super().__init__()
+        self.up, self.down, self.activations = up, down, activations
+        self.num_experts = up.num_experts
+        self.compute_dtype = compute_dtype
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """For each token of (tokens, hidden), the sum of its (tokens, top_k) experts' results times their weights."""
+        tokens, top_k = hidden_states.shape[0], top_k_index.shape[-1]
+        if top_k_index.shape != (tokens, top_k) or top_k_weights.shape != (tokens, top_k):
+            raise ValueError(
+                f"For {tokens} tokens, top_k_index and top_k_weights must both be (tokens, top_k), "
+                f"but they are {tuple(top_k_index.shape)} and {tuple(top_k_weights.shape)}"
+            )
+        experts, order = top_k_index.flatten().sort(stable=True)
+        later_experts = torch.arange(1, self.num_experts, dtype=experts.dtype, device=experts.device)
+        starts = torch.searchsorted(experts, later_experts, out_int32=True)
+
+        activations = cast(_Activations, self.activations)
+        x = hidden_states.index_select(0, order // top_k).to(self.compute_dtype or hidden_states.dtype)
+        x = self.up(x, experts, starts)
+        x = self.down(activations._apply_gate(x) if activations.has_gate else activations.act_fn(x), experts, starts)
+        if getattr(activations, "has_post_expert_norm", False):
+            x = activations._apply_post_expert_norm(x, experts)
+        # Unsorting and then summing needs no atomic additions, so results repeat bit for bit.
+        x = torch.empty_like(x).index_copy_(0, order, x).view(tokens, top_k, x.shape[1])
+        return (x * top_k_weights.unsqueeze(2)).sum(1).to(hidden_states.dtype)
