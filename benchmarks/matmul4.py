@@ -1,0 +1,134 @@
+"""The speed of the 4-bit product against the number of rows m: GPU time, with a cold L2 cache."""
+
+import statistics
+from collections.abc import Sequence
+from types import ModuleType
+
+import torch
+
+import harness
+from products import Weights, served_as
+
+LARGE = [(14336, 4096), (4096, 14336), (18944, 3584), (28672, 8192)]
+SMALL = [(4096, 4096), (1024, 4096)]
+# From Llama 2 7B and 13B, Gemma 2 9B, Phi-3 mini, Qwen2.5 1.5B and Falcon 7B.
+OTHER = [(11008, 4096), (5120, 13824), (3584, 14336), (9216, 3072), (8960, 1536), (18176, 4544)]
+ROWS = [1, 4, 16, 32, 64, 128, 512, 4096]
+ODD_ROWS = [1, 3, 7, 16, 24, 48, 100, 200, 300, 600]
+FORMATS = {
+    "fp16": {"dtype": torch.float16},
+    "FP4": {"quant_type": "fp4"},
+    "plain scales": {"compress_statistics": False},
+    "block size 128": {"blocksize": 128},
+}
+RTX_SHARED_BYTES = 99 * 1024
+
+# Microseconds, by candidate and then by shape, for each of ROWS (or of ODD_ROWS).
+Times = dict[str, dict[str, list[float]]]
+
+
+def _name(shape: tuple[int, int]) -> str:
+    return "×".join(map(str, shape))
+
+
+def _forced_paths(weights: Weights) -> dict[str, list[float]]:
+    from bnb_core.plugins.table import FAMILIES
+    from bnb_core.plugins.table.matmul4 import HOPPER, PORTABLE
+
+    everything, late = frozenset(FAMILIES), {"starts_early": False}
+    rtx = {"shared_per_block": RTX_SHARED_BYTES, "shared_per_multiprocessor": RTX_SHARED_BYTES + 1024}
+    paths = {
+        "without early start": late,
+        "portable path, 99 KB": {**late, **rtx, "families": everything - {HOPPER}},
+        "path before sm_80": {**late, "families": everything - {HOPPER, PORTABLE}},
+    }
+    times = {}
+    for name, attributes in paths.items():
+        with served_as(**attributes):
+            times[name] = [weights.time(m, replays=3) for m in ROWS[:-1]]
+    return times
+
+
+def measure(library: ModuleType) -> Times:
+    ours, times = library.__name__ == "bnb_core", {}
+
+    def record(shape: tuple[int, int], candidates: dict[str, list[float]]) -> None:
+        for candidate, values in candidates.items():
+            times.setdefault(candidate, {})[_name(shape)] = values
+
+    for shape in LARGE + SMALL:
+        weights = Weights(library, *shape)
+        # In turns, since long products lower the GPU's clock.
+        own, dense = zip(*((weights.time(m), weights.dense_time(m)) for m in ROWS), strict=True)
+        record(shape, {"NF4": list(own), "bf16": list(dense)})
+        if ours:
+            record(shape, {"tinygemm": [weights.tinygemm_time(m) for m in ROWS if m <= 128]})
+    if ours:
+        for shape in LARGE:
+            record(shape, _forced_paths(Weights(library, *shape)))
+            for name, options in FORMATS.items():
+                weights = Weights(library, *shape, **options)
+                record(shape, {name: [weights.time(m, replays=3) for m in ROWS[:-1]]})
+        for shape in LARGE[:1] + OTHER:
+            weights = Weights(library, *shape)
+            record(shape, {"odd": [weights.dense_time(m) / weights.time(m, replays=3) for m in ODD_ROWS]})
+    return times
+
+
+def _speed(times: dict[str, list[float]], baseline: dict[str, list[float]]) -> list[float]:
+    """Over the baseline, as the geometric mean over the large shapes."""
+    ratios = [[b / t for t, b in zip(times[name], baseline[name], strict=False)] for name in map(_name, LARGE)]
+    return [statistics.geometric_mean(column) for column in zip(*ratios, strict=True)]
+
+
+def _print(title: str, columns: Sequence[int], rows: dict[str, list[float]], digits: int) -> None:
+    cells = [(name, *(f"{v:.{digits}f}" for v in row), *[""] * (len(columns) - len(row))) for name, row in rows.items()]
+    harness.print_table([title, f"m = {columns[0]}", *map(str, columns[1:])], cells)
+
+
+def _memory_limit(dense: dict[str, list[float]]) -> list[float]:
+    """The speed of just moving the operands, at the rate of a large copy."""
+    source = torch.empty(1 << 29, dtype=torch.uint8, device="cuda")
+    rate = 2 * source.nbytes / harness.gpu_time([source.clone])
+    least = {_name((n, k)): [(n * k * 33 / 64 + 2 * m * (n + k)) / rate for m in ROWS] for n, k in LARGE}
+    return _speed(least, dense)
+
+
+def plot(speeds: dict[str, list[float]], path: str) -> None:
+    from matplotlib import pyplot
+
+    figure, axes = pyplot.subplots(figsize=(7, 4), layout="constrained")
+    for name, values in speeds.items():
+        style = {"bf16 cuBLAS": "k-", "memory limit": "k:"}.get(name, "o-")
+        axes.plot(ROWS[: len(values)], values, style, label=name)
+    axes.set_xscale("log", base=2)
+    axes.set_xticks(ROWS, map(str, ROWS))
+    axes.set(xlabel="rows of input, m", ylabel="speed over bf16 cuBLAS", ylim=(0, 4.5), title=harness.card())
+    axes.grid(alpha=0.3)
+    axes.legend(loc="center right")
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = harness.parser(__doc__)
+    parser.add_argument("--plot", metavar="FILE", help="also draw speed against m (needs matplotlib)")
+    options = parser.parse_args()
+    ours, theirs = harness.measure_both(options, measure)
+    dense = ours["bf16"]
+    candidates = {"bnb-core": ours["NF4"], **({"bitsandbytes": theirs["NF4"]} if theirs else {})}
+    candidates |= {"tinygemm": ours["tinygemm"], "bf16 cuBLAS": dense}
+    speeds = {name: _speed(times, dense) for name, times in candidates.items()} | {"memory limit": _memory_limit(dense)}
+
+    print(harness.card())
+    _print("Speed over bf16", ROWS, speeds, 2)
+    each = {f"{shape}, {name}": times[shape] for shape in dense for name, times in candidates.items()}
+    _print("Microseconds", ROWS, each, 1)
+    variants = [name for name in ours if name not in ("NF4", "bf16", "tinygemm", "odd")]
+    _print("Speed over bf16", ROWS[:-1], {name: _speed(ours[name], dense) for name in variants}, 2)
+    _print("Speed over bf16", ODD_ROWS, ours["odd"], 2)
+    if options.plot:
+        plot(speeds, options.plot)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,46 @@
+"""Times the plans for 4-bit products, and shows how far the planner's choice is from the best one."""
+
+import argparse
+import json
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+import bnb_core
+import harness
+from bnb_core.cuda import matmul4
+from bnb_core.cuda.gpu import gpu_for
+from bnb_core.cuda.matmul4_cost import estimate
+from bnb_core.cuda.matmul4_plan import Problem, candidates
+from products import Weights
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shapes", nargs="+", metavar="NxK")
+    parser.add_argument("--rows", nargs="+", type=int, default=[1, 16, 32, 64, 128])
+    parser.add_argument("--plans", type=int, default=24, help="how many to time, in the planner's order")
+    parser.add_argument("--save", type=Path, metavar="FILE", help="write every time as JSON, to fit the model to")
+    options = parser.parse_args()
+    limits = matmul4.limits_of(gpu_for(torch.empty(0, device="cuda")))
+    rows, saved = [], []
+    for shape in options.shapes:
+        n, k = map(int, shape.split("x"))
+        weights = Weights(bnb_core, n, k)
+        for m in options.rows:
+            problem, times = Problem(m, n, k, 64), []
+            plans = sorted(candidates(problem, limits), key=lambda plan: estimate(plan, problem, limits))
+            for plan in plans[: options.plans]:
+                with mock.patch.object(matmul4, "_plan", lambda *_, plan=plan: plan):
+                    times.append(weights.time(m, replays=3))
+                saved.append({**problem._asdict(), **plan._replace(geometry=None)._asdict(), "time": times[-1]})
+            rows.append((shape, m, f"{times[0]:.1f}", f"{min(times):.1f}", f"{times[0] / min(times):.2f}"))
+    print(harness.card())
+    harness.print_table(["N×K", "m", "Chosen, µs", "Best, µs", "Ratio"], rows)
+    if options.save:
+        options.save.write_text(json.dumps(saved))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,67 @@
+"""4-bit products to time, with enough distinct weights that the L2 cache stays cold."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+import torch
+
+import harness
+
+
+class Weights:
+    """One random weight, and copies of its quantized form. The default format is NF4 with nested scales."""
+
+    def __init__(
+        self, library: ModuleType, n: int, k: int, dtype: torch.dtype = torch.bfloat16, **options: Any
+    ) -> None:
+        self.library, self.k, self.dtype = library, k, dtype
+        self.dense = torch.randn(n, k, device="cuda", dtype=dtype) * 0.02
+        options = {"quant_type": "nf4", "compress_statistics": True, **options}
+        quantized = library.functional.quantize_4bit(self.dense, **options)
+        self.copies = [copy.deepcopy(quantized) for _ in range(harness.copies_for_cold_cache(n * k // 2))]
+
+    def input(self, m: int) -> torch.Tensor:
+        return torch.randn(m, self.k, device="cuda", dtype=self.dtype)
+
+    def time(self, m: int, replays: int = 5) -> float:
+        """GPU microseconds of one product."""
+        x, multiply = self.input(m), self.library.matmul_4bit
+        return harness.gpu_time([lambda w=w, s=s: multiply(x, w, s) for w, s in self.copies], replays)
+
+    def dense_time(self, m: int) -> float:
+        x = self.input(m)
+        copies = [self.dense.clone() for _ in range(harness.copies_for_cold_cache(self.dense.nbytes))]
+        return harness.gpu_time([lambda w=w: x @ w.t() for w in copies] * 2, 5)
+
+    def tinygemm_time(self, m: int) -> float:
+        """torch's int4 kernel, with groups of 64."""
+        x, (n, k) = self.input(m), self.dense.shape
+        packed = torch._convert_weight_to_int4pack(self.copies[0][0].view(n, k // 2), 8)
+        scales = torch.randn(k // 64, n, 2, device="cuda", dtype=self.dtype)
+        copies = [(packed.clone(), scales.clone()) for _ in self.copies]
+        return harness.gpu_time([lambda w=w, s=s: torch._weight_int4pack_mm(x, w, 64, s) for w, s in copies], 5)
+
+    def error(self, m: int) -> float:
+        """Against the float64 product with the weight decoded to float32."""
+        x, (packed, state) = self.input(m), self.copies[0]
+        wide = copy.copy(state)
+        wide.dtype = torch.float32
+        exact = x.double() @ self.library.functional.dequantize_4bit(packed, wide).double().t()
+        return harness.relative_error(self.library.matmul_4bit(x, packed, state), exact)
+
+
+@contextmanager
+def served_as(**attributes: object) -> Iterator[None]:
+    """Let bnb_core see the GPU with other attributes, to force a path."""
+    from bnb_core.cuda import gpu
+
+    real = gpu.gpu_for(torch.empty(0, device="cuda"))
+    gpu._gpus[0] = copy.copy(real)
+    vars(gpu._gpus[0]).update(attributes)
+    try:
+        yield
+    finally:
+        gpu._gpus[0] = real
