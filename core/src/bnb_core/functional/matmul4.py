@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled
 
+from ..autocast import without_autocast
 from ..ops import matmul4 as ops
 from ..ops.checks import check_out
 from ..ops.four_bit import decode, plain_absmax
@@ -60,7 +61,9 @@ class MatMul4Bit(torch.autograd.Function):
             packed, absmax, codes, book, offset = ctx.saved_tensors
             scales = Scales(ctx.blocksize, absmax, codes, book, offset, ctx.group)
             weight = decode(packed.detach(), scales, ctx.quant_type, ctx.shape, grad_output.dtype)
-            grad_input = grad_output @ (weight.t() if ctx.reversed else weight)
+            # torch.compile runs a backward under its forward's autocast.
+            with without_autocast(grad_output):
+                grad_input = grad_output @ (weight.t() if ctx.reversed else weight)
         if any(ctx.needs_input_grad[3:4]):
             grad_bias = grad_output.sum_to_size(grad_output.shape[-1:])
         return grad_input, None, None, grad_bias, None

@@ -9,8 +9,10 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.types import Device
 
+from ..autocast import autocast_dtype
 from ..functional.matmul4 import linear_4bit
 from ..ops.checks import FLOATS, check_choice, check_device
+from ..sharding import in_process_group
 from .module4 import Module4bit
 from .params4 import Params4bit
 
@@ -25,7 +27,8 @@ class Linear4bit(Module4bit, nn.Linear):
     """`nn.Linear` with a frozen 4-bit weight, which is quantized when the layer is first moved to a device.
 
     The input is cast to `compute_dtype` and the result cast back. Left unset, `compute_dtype` becomes
-    that of the first input, unless that is float16. `compress_statistics` quantizes the scales too.
+    that of the first input, unless that is float16. Under autocast, its dtype takes the place of float32.
+    `compress_statistics` quantizes the scales too.
     """
 
     def __init__(
@@ -79,6 +82,8 @@ class Linear4bit(Module4bit, nn.Linear):
         dtype = self.compute_dtype or input_dtype
         if bias is not None and bias.dtype is not dtype:
             bias = self._convert_bias(x, dtype)
+        if dtype is torch.float32 and (narrow := autocast_dtype(x)) is not None:
+            dtype, bias = narrow, None if bias is None else bias.to(narrow)
         if dtype is not input_dtype:
             check_choice("The input's dtype", input_dtype, _CASTABLE)
             x = x.to(dtype)
@@ -97,9 +102,12 @@ class Linear4bit(Module4bit, nn.Linear):
             raise ValueError(f"The input's last size must be {self.in_features}, but its shape is {tuple(x.shape)}")
 
     def _convert_bias(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        """The bias in `dtype`, for good if that is safe. A compiled region must not change the layer."""
+        """The bias in `dtype`, for good if that is safe.
+
+        A compiled region must not change the layer. DDP and FSDP would lose track of a bias with new data.
+        """
         bias = self.bias
-        if not is_compiling() and type(bias) is nn.Parameter and bias.grad is None:
+        if not (is_compiling() or in_process_group()) and type(bias) is nn.Parameter and bias.grad is None:
             self._check_input(x)
             with torch.inference_mode(False):
                 bias.data = bias.data.to(dtype)

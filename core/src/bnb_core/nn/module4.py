@@ -8,7 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from ..functional.quant_state import QuantState
+from ..functional.stored_state import PACKED_KEY
+from ..sharding import in_process_group, is_sharded
 from .params4 import Params4bit
+from .saved4 import copy_in_place, padded_settings
 
 M = TypeVar("M", bound="Module4bit")
 
@@ -38,8 +41,9 @@ class Module4bit(nn.Module):
     """The base of modules whose `weight` is a `Params4bit`."""
 
     weight: Tensor
-    # A second reference to the weight's state, which outlives the replacement of the weight by a plain tensor.
+    # The weight's state and packed dtype, which outlive its replacement by a plain or a sharded tensor.
     quant_state: QuantState | None
+    quant_storage: torch.dtype
 
     @property
     def weight_shape(self) -> tuple[int, ...]:
@@ -52,7 +56,22 @@ class Module4bit(nn.Module):
     def _weight_state(self) -> QuantState | None:
         """The state that decodes the weight, or None if the weight is not packed."""
         weight = self.weight
-        return None if self._is_dense(weight) else getattr(weight, "quant_state", None) or self.quant_state
+        if self._is_dense(weight):
+            return None
+        state: QuantState | None = getattr(weight, "quant_state", None)
+        if state is not None or self.quant_state is None:
+            return state
+        if weight.is_floating_point() and weight.dtype is not self.quant_storage:
+            raise ValueError(
+                f"The weight was packed as {self.quant_storage} and has been cast to {weight.dtype}, which destroys "
+                f"it. If FSDP's mixed precision did that, quantize with quant_storage={weight.dtype}"
+            )
+        return self.quant_state
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        super().register_parameter(name, param)
+        if name == "weight" and isinstance(param, Params4bit) and param.quant_state is not None:
+            self.quant_state, self.quant_storage = param.quant_state, param.dtype
 
     def _state_beside_weight(self) -> QuantState | None:
         """The state to compute with, or None while the weight is not quantized yet."""
@@ -69,7 +88,7 @@ class Module4bit(nn.Module):
     def _adopt(self, weight: Params4bit) -> None:
         """Take on a weight's data and attributes, in the same parameter where torch allows, so that ties hold."""
         weight.module = self
-        self.quant_state = weight.quant_state
+        self.quant_state, self.quant_storage = weight.quant_state, weight.quant_storage
         current = self.weight
         if isinstance(current, Params4bit) and current is not weight:
             try:
@@ -84,6 +103,8 @@ class Module4bit(nn.Module):
         self.weight = weight
 
     def _apply(self: M, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> M:
+        if is_sharded(self._parameters.get("weight")) and (state := self._weight_state()) is not None:
+            return self._apply_sharded(fn, recurse, state)
         converted = self._convert_weight(fn)
         weight = self._parameters.get("weight")
         if converted:
@@ -93,6 +114,17 @@ class Module4bit(nn.Module):
         finally:
             if converted:
                 self._parameters["weight"] = weight
+        return self
+
+    def _apply_sharded(self: M, fn: Callable[[Tensor], Tensor], recurse: bool, state: QuantState) -> M:
+        weight = self.weight
+
+        def convert(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            return tensor.to(result.device) if tensor is weight and result.dtype is not tensor.dtype else result
+
+        super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
+        state.replace_tensors(lambda tensor: _keeping_bits(fn, tensor))
         return self
 
     @torch.no_grad()
@@ -111,8 +143,16 @@ class Module4bit(nn.Module):
         return isinstance(self.weight, Params4bit)
 
     def _statistics(self, prefix: str) -> dict[str, Tensor]:
-        state = self._weight_state()
-        saved = {} if state is None else state.as_dict(packed=True)
+        weight, state = self.weight, self._weight_state()
+        if state is None:
+            return {}
+        saved = state.as_dict(packed=True)
+        if in_process_group():
+            key = f"{PACKED_KEY}{state.quant_type}"
+            saved[key] = padded_settings(saved[key], weight.dtype)
+            if not isinstance(weight, Params4bit):
+                # torch.distributed.checkpoint reaches every key by getattr.
+                vars(weight).update({name: saved[name] for name in saved if name != key}, quant_state=state)
         return {f"{prefix}weight.{name}": tensor for name, tensor in saved.items()}
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -153,6 +193,9 @@ class Module4bit(nn.Module):
 
     def _load_weight(self, data: Tensor, statistics: dict[str, Any], assign: bool) -> None:
         """Load packed data with its statistics, or floating-point data into a packed weight."""
+        if is_sharded(self.weight):
+            self._load_shard(data, statistics, assign)
+            return
         device = data.device if assign else self.weight.device
         current = self._weight_state()
         if not statistics and current is not None and self._is_dense(data):
@@ -162,12 +205,34 @@ class Module4bit(nn.Module):
         else:
             loaded = Params4bit.from_prequantized(data, statistics, device=device)
         state = loaded.quant_state
-        if state is not None and state.shape != self.weight_shape:
-            raise ValueError(f"its shape is {state.shape}, but the module's is {self.weight_shape}")
+        if state is not None:
+            self._check_shape(state)
         if assign:
             self._adopt(loaded)
-        elif not (current is not None and state is not None and _copy_in_place(self.weight, current, loaded, state)):
+        elif not (current is not None and state is not None and copy_in_place(self.weight, current, loaded, state)):
             self._adopt(copy.deepcopy(loaded))
+
+    def _check_shape(self, state: QuantState) -> None:
+        if state.shape != self.weight_shape:
+            raise ValueError(f"its shape is {state.shape}, but the module's is {self.weight_shape}")
+
+    def _load_shard(self, data: Tensor, statistics: dict[str, Any], assign: bool) -> None:
+        """Every process loads its own part of the packed data, and all of the statistics."""
+        weight, current = self.weight, self._weight_state()
+        if not is_sharded(data) or (data.shape, data.dtype) != (weight.shape, weight.dtype):
+            raise ValueError(
+                f"the weight is a sharded {weight.dtype} tensor of shape {tuple(weight.shape)}, and takes only its "
+                f"like, but this is a {type(data).__name__} of {data.dtype} and shape {tuple(data.shape)}; load "
+                "before sharding, or through torch.distributed.checkpoint.state_dict with the same quant_storage"
+            )
+        state = QuantState.from_dict(statistics, (data if assign else weight).device)
+        self._check_shape(state)
+        vars(weight).pop("quant_state", None)
+        if assign:
+            self.weight, self.quant_state = nn.Parameter(data, requires_grad=False), state
+        elif current is None or not copy_in_place(weight, current, data, state):
+            weight.detach().copy_(data)
+            self.quant_state = copy.deepcopy(state)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
@@ -177,25 +242,5 @@ class Module4bit(nn.Module):
             weight.__class__ = Params4bit
         if isinstance(weight, Params4bit) and getattr(weight, "module", None) is None:
             weight.module = self
-
-
-def _copy_in_place(weight: Tensor, state: QuantState, new_weight: Tensor, new_state: QuantState) -> bool:
-    """Overwrite a weight with one of the same format, which keeps captured graphs valid. Returns whether it did."""
-    old, new = state.scales(), new_state.scales()
-    formats = [
-        (data.dtype, data.shape, data.device, scales.absmax.device, kind.quant_type, kind.dtype, scales.blocksize)
-        for data, kind, scales in ((weight, state, old), (new_weight, new_state, new))
-    ]
-    if formats[0] != formats[1] or (state.nested, old.group) != (new_state.nested, new.group):
-        return False
-    # Books are shared between states, so they are never written.
-    books = (state.code, new_state.code), (old.book, new.book)
-    if not all(a is b or (a is not None and b is not None and torch.equal(a, b)) for a, b in books):
-        return False
-    with torch.no_grad():
-        for target, source in zip(
-            (weight, old.absmax, old.codes, old.offset), (new_weight, new.absmax, new.codes, new.offset), strict=True
-        ):
-            if target is not None and source is not None:
-                target.copy_(source.reshape(target.shape))
-    return True
+        if isinstance(weight, Params4bit):
+            vars(self).setdefault("quant_storage", weight.quant_storage)

@@ -13,8 +13,9 @@ from torch.types import Device
 from ..functional.four_bit import dequantize_4bit, quantize_4bit
 from ..functional.quant_state import QuantState
 from .frozen_embedding import dtype_after
-from .module4 import _copy_in_place, _keeping_bits
+from .module4 import _keeping_bits
 from .params4 import Params4bit
+from .saved4 import copy_in_place
 
 
 class Bnb4bitParametrization(nn.Module):
@@ -151,7 +152,7 @@ def _load_one(chain: Any, data: Tensor, statistics: Mapping[str, Any], assign: b
         raise ValueError(f"its shape is {state.shape}, but the module's is {current.shape}")
     if not assign:
         state.dtype = current.dtype
-        if _copy_in_place(original, current, packed, state):
+        if copy_in_place(original, current, packed, state):
             return
         packed, state = packed.clone(), copy.deepcopy(state)
     chain.original, chain[0].quant_state = _frozen(packed, state), state

@@ -105,7 +105,7 @@ class Params4bit(nn.Parameter):
 
     def _tell_module(self) -> None:
         if self.module is not None:
-            self.module.quant_state = self.quant_state  # type: ignore[assignment]
+            vars(self.module).update(quant_state=self.quant_state, quant_storage=self.quant_storage)
 
     def with_data(self, data: Tensor) -> Params4bit:
         """A weight with the same attributes."""
