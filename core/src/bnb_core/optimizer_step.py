@@ -1,7 +1,7 @@
 """An optimizer step, in the form that both the kernels and the reference take."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -112,6 +112,8 @@ class Batch(NamedTuple):
     counters: Sequence[Tensor] = ()
     # Whether some of the state may be in unified memory.
     paged: bool = False
+    # If the parameters are shards, this adds a tensor up over the processes that hold the others.
+    sum_over_shards: Callable[[Tensor], Tensor] | None = None
 
     def noise_id(self, item: int) -> int:
         return ((self.group << 20) + self.positions[item]) % 2**32

@@ -29,14 +29,15 @@ def fingerprint(settings: Settings, batch: Batch) -> list[object]:
     This is most of a step's host time, so the loops are `map`s.
     """
     found: list[object] = [settings.rule, settings.rounding_seed is None, tuple(batch.state), batch.paged]
-    first = batch.steps[0]
-    found += batch.group, batch.positions, [step - first for step in batch.steps]
+    steps, first = batch.steps, batch.steps[0]
+    found += batch.group, batch.positions, steps.count(first) == len(steps) or [step - first for step in steps]
     for tensors in (batch.params, batch.grads):
         found += list(map(_dtype, tensors)), list(map(Tensor.numel, tensors))
         found.append(all(map(Tensor.is_contiguous, tensors)) or [(tensor.shape, tensor.stride()) for tensor in tensors])
     found += list(map(Tensor.data_ptr, batch.params)), list(map(Tensor.get_device, batch.grads))
+    # The same object at the same address is the buffer that was checked.
     for tensors in (*batch.state.values(), batch.books, batch.counters):
-        found += list(map(Tensor.data_ptr, tensors)), list(map(_nbytes, tensors))
+        found += list(map(Tensor.data_ptr, tensors)), list(map(id, tensors))
     # A table is freed in the order of the stream that made it, and one made in a capture exists only on replay.
     capturing = torch.cuda.is_current_stream_capturing()
     return [*found, object() if capturing else torch.cuda.current_stream(batch.params[0].device)]
@@ -77,16 +78,36 @@ class Plan:
         self._launch = gpu.kernel(f"optim_{settings.rule.name}_{8 if batch.books else 32}")
         self._tables = [build_table(gpu, settings.rule, batch, items) for items in _split(batch)]
 
-    def __call__(self, settings: Settings, batch: Batch, grad_addresses: list[int]) -> None:
+    def __call__(self, settings: Settings, batch: Batch, grad_addresses: list[int], clips: Tensor | None) -> None:
+        """`count_step` comes first. Without `clips`, one for each item, they are measured if the settings clip."""
+        for table, grads in self._launches(batch, grad_addresses):
+            if clips is not None:
+                own: Tensor | None = clips[table.items.start :]
+            else:
+                own = self._clips(settings, batch, table, grads) if settings.max_unorm > 0 else None
+            self._update(settings, batch, table, grads, 0, 0 if own is None else own.data_ptr())
+
+    def count_step(self, batch: Batch) -> None:
+        for table in self._tables if batch.counters else ():
+            self._gpu.kernel("optim_count_step")((1, 1, 1), THREADS, 0, table.words.data_ptr(), len(table.items))
+
+    def squares(self, settings: Settings, batch: Batch, grad_addresses: list[int]) -> Tensor:
+        """A row for each item, with the squared norms of the parameter and of its direction."""
+        unorms = batch.state["unorm_vec"]
+        for unorm in unorms:
+            unorm.zero_()  # no kernel runs for a table of empty shards
+        for table, grads in self._launches(batch, grad_addresses):
+            self._clips(settings, batch, table, grads)
+        norms = torch.stack([torch.linalg.vector_norm(param, dtype=torch.float32) for param in batch.params])
+        return torch.stack([norms.square(), torch.cat(list(unorms))], dim=1)
+
+    def _launches(self, batch: Batch, grad_addresses: list[int]) -> Iterator[tuple[Table, bytes]]:
+        """Each table that has work, with its gradients' addresses, once its state is on the way to the GPU."""
         for table in self._tables:
             if batch.paged:
                 paging.prefetch(_paged_state(batch, table.items), self._gpu.index)
-            if batch.counters:
-                self._gpu.kernel("optim_count_step")((1, 1, 1), THREADS, 0, table.words.data_ptr(), len(table.items))
             if table.chunks:
-                grads = array("Q", grad_addresses[table.items.start : table.items.stop]).tobytes()
-                clips = self._clips(settings, batch, table, grads) if settings.max_unorm > 0 else None
-                self._update(settings, batch, table, grads, 0, 0 if clips is None else clips.data_ptr())
+                yield table, array("Q", grad_addresses[table.items.start : table.items.stop]).tobytes()
 
     def _update(self, settings: Settings, batch: Batch, table: Table, grads: bytes, partials: int, clips: int) -> None:
         books = [*map(Tensor.data_ptr, batch.books), 0, 0][:2]

@@ -30,7 +30,11 @@ class Update(NamedTuple):
         if self.plan is None or self.grad_addresses is None:
             reference.update(self.settings, self.batch)
             return
-        self.plan(self.settings, self.batch, self.grad_addresses)
+        step, clips = (self.settings, self.batch, self.grad_addresses), None
+        self.plan.count_step(self.batch)
+        if self.settings.max_unorm > 0 and self.batch.sum_over_shards is not None:
+            clips = reference.clips_from(self.settings, self.batch, self.plan.squares(*step))
+        self.plan(*step, clips)
         # Autograd must learn of the change, as it does of any in-place operation.
         if _VERSIONS_TAKE_LISTS:
             increment_version(self.batch.params)

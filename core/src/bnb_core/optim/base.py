@@ -12,6 +12,7 @@ from ..codebooks import shared_book
 from ..cuda.paging import is_paged
 from ..functional.paging import GlobalPageManager, prefetch_tensor
 from ..ops.optim_checks import check_dense
+from ..sharding import local
 from .checkpoint import TENSOR_KEYS, flatten, nest
 from .manager import Config, GlobalOptimManager
 from .step_counts import StepCounts
@@ -84,8 +85,8 @@ class Optimizer8bit(torch.optim.Optimizer):
         return self._group_config(group) | self._override((gindex, pindex), group["params"][pindex])
 
     def get_state_buffer(self, p: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-        """Zeros in the shape of `p`, paged if this optimizer is."""
-        return self._storage.empty(p, "state1", p.shape, dtype).zero_()
+        """Zeros in the shape of `p`, or of this process's shard of it, paged if this optimizer is."""
+        return self._storage.empty(p, "state1", local(p).shape, dtype).zero_()
 
     def to_gpu(self) -> None:
         """Move state to where its parameter is."""
@@ -148,11 +149,14 @@ class Optimizer8bit(torch.optim.Optimizer):
             state["step"] += steps
         return state
 
+    def _saved(self, p: Tensor, state: Config) -> Config:
+        return nest(state)
+
     def state_dict(self) -> Config:
         def pack(_: object, packed: Config) -> None:
             params = dict(zip(_saved_ids(packed), self._positions().values(), strict=True))
             for key in packed["state"].keys() & params:
-                packed["state"][key] = nest(self._snapshot(params[key], packed["state"][key]))
+                packed["state"][key] = self._saved(params[key], self._snapshot(params[key], packed["state"][key]))
 
         # As a hook, this runs before the user's own, which so see the stored format.
         with self.register_state_dict_post_hook(pack, prepend=True):

@@ -3,6 +3,7 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import repeat
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -15,10 +16,12 @@ from ..cuda.optim import Plan
 from ..ops.optim import Update, find_rule, prepare
 from ..ops.optim_checks import check_dense
 from ..optimizer_step import Batch, Rule
+from ..sharding import is_sharded, layout, local, shard_like, sum_over_shards
 from .base import ARGS_DEFAULTS, MockArgs, Optimizer8bit
 from .checkpoint import TENSOR_KEYS, conform
 from .manager import Config
 from .options import EXTRA_DEFAULTS, check_options, parse_betas, settings_from, uses_8bit
+from .resharding import has_runs, joined_state, local_state
 from .step_counts import refuse_capture
 
 
@@ -79,7 +82,13 @@ class RuleOptimizer(Optimizer8bit):
     def _replaces(self, *methods: str) -> bool:
         return any(getattr(getattr(self, m), "__func__", None) is not getattr(RuleOptimizer, m) for m in methods)
 
+    def _saved(self, p: Tensor, state: Config) -> Config:
+        # Sharded state is not nested, since torch's tools are to reshard it.
+        return joined_state(state, self._rule, p) if state and is_sharded(p) else super()._saved(p, state)
+
     def _conform(self, p: Tensor, state: Config) -> Config:
+        if is_sharded(p) or has_runs(state, self._rule):
+            return local_state(state, self._rule, p)
         if self._replaces("init_state"):
             return state
         shape = p.shape
@@ -93,8 +102,8 @@ class RuleOptimizer(Optimizer8bit):
         """Give `p` zero state. Its bit width stays as it is chosen here."""
         config = self.get_config(gindex, pindex, group)
         eight_bit = uses_8bit(config) and p.numel() >= config["min_8bit_size"]
-        layout = self._rule.state_layout(p.shape, eight_bit)
-        state: Config = {key: self._storage.empty(p, key, *form).zero_() for key, form in layout.items()}
+        forms = self._rule.state_layout(local(p).shape, eight_bit)
+        state: Config = {key: self._storage.empty(p, key, *form).zero_() for key, form in forms.items()}
         for key, name in zip(self._rule.book_keys, ("dynamic", "udynamic") if eight_bit else (), strict=False):
             state[key] = self._storage.copy(p, key, self.name2qmap[name])
         if config["max_unorm"] > 0:
@@ -129,7 +138,7 @@ class RuleOptimizer(Optimizer8bit):
             _run(update, states)
 
     def _batches(self, gindex: int, group: Config, grads: Mapping[int, Tensor]) -> Iterator[_Members]:
-        """A group's parameters, split by device, storage and overrides. Host time matters, hence the `map`s."""
+        """A group's parameters, split by device, storage, sharding and overrides. Host time matters, hence the `map`s."""
         pindices = list(grads)
         params = list(map(group["params"].__getitem__, pindices))
         states = list(map(self.state.__getitem__, params))
@@ -143,6 +152,8 @@ class RuleOptimizer(Optimizer8bit):
 
         traits: list[list[Hashable]] = [list(map(Tensor.get_device, params))]
         traits += [list(map(id, map(dict.get, states, repeat(key)))) for key in self._rule.book_keys]
+        if any(map(is_sharded, set(map(type, params)))):
+            traits.append(list(map(layout, params)))
         if self._overrides or self.mng.pid2config or self.mng.index2config:
             overrides = map(self._override, zip(repeat(gindex), pindices), params)
             traits.append([(*override, *map(id, override.values())) for override in overrides])
@@ -175,6 +186,12 @@ class RuleOptimizer(Optimizer8bit):
         except KeyError as error:
             raise ValueError(f"A parameter's state lacks {error}; clear it to start that parameter afresh") from None
         batch = Batch(params, grads, columns, books, steps, pindices, gindex, counters, self.is_paged)
+        if is_sharded(params[0]):
+            batch = batch._replace(
+                params=list(map(local, params)),
+                grads=list(map(shard_like, grads, params)),
+                sum_over_shards=partial(sum_over_shards, params[0]),
+            )
         return prepare(settings, batch, self._plans.get((gindex, pindices[0]))), states
 
 

@@ -27,7 +27,7 @@ def flatten(saved: Mapping[str, Any]) -> dict[str, Any]:
     return {**{key: value for key, value in saved.items() if key != _NESTED}, **saved.get(_NESTED, {})}
 
 
-def _describe(tensor: object) -> str:
+def describe(tensor: object) -> str:
     return f"{tensor.dtype} of shape {tuple(tensor.shape)}" if isinstance(tensor, Tensor) else repr(tensor)
 
 
@@ -57,13 +57,13 @@ def conform(state: Mapping[str, Any], rule: Rule, shape: Sequence[int]) -> dict[
             ratio = _OLD_BLOCKSIZE // STATE_BLOCKSIZE
             if found.shape != (*wanted[:-1], -(-wanted[-1] // ratio)):
                 raise ValueError(
-                    f"its {key} is {_describe(found)}, which fits neither block size {STATE_BLOCKSIZE} nor the older "
+                    f"its {key} is {describe(found)}, which fits neither block size {STATE_BLOCKSIZE} nor the older "
                     f"{_OLD_BLOCKSIZE}; the file is damaged, or has a block size that cannot be read"
                 )
             found = state[key] = found.repeat_interleave(ratio, dim=-1)[..., : wanted[-1]]
         if not isinstance(found, Tensor) or found.shape != wanted or found.dtype is not dtype:
             raise ValueError(
-                f"its {key} is {_describe(found)}, but must be {dtype} of shape {wanted}; "
+                f"its {key} is {describe(found)}, but must be {dtype} of shape {wanted}; "
                 "load it into an optimizer for the model that it was saved with"
             )
         if key in BOOK_KEYS and not (found.diff() >= 0).all():

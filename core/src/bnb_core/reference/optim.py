@@ -23,7 +23,7 @@ class _Floats(NamedTuple):
         self.values.copy_(values)
 
 
-class _Bytes(NamedTuple):
+class EncodedState(NamedTuple):
     codes: Tensor
     absmax: Tensor
     book: Tensor
@@ -47,14 +47,14 @@ class _Strip:
     """Elements `start` to `stop`, in row-major order, of one parameter of a batch, and where a step takes them."""
 
     def __init__(self, settings: Settings, batch: Batch, item: int, step: int, start: int, stop: int) -> None:
-        self.stores: list[_Floats | _Bytes] = []
+        self.stores: list[_Floats | EncodedState] = []
         count = batch.params[item].numel()
         for number, half in settings.rule.slots:
             state = batch.state[f"state{number}"][item].view(-1)[half * count :][start:stop]
             if batch.books:
                 absmax = batch.state[f"absmax{number}"][item].view(-1, -(-count // STATE_BLOCKSIZE))[half]
                 blocks = slice(start // STATE_BLOCKSIZE, -(-stop // STATE_BLOCKSIZE))
-                self.stores.append(_Bytes(state, absmax[blocks], batch.books[number - 1]))
+                self.stores.append(EncodedState(state, absmax[blocks], batch.books[number - 1]))
             else:
                 self.stores.append(_Floats(state))
         self.home, self.place = _locate(batch.params[item], start, stop)
@@ -90,28 +90,43 @@ def _locate(tensor: Tensor, start: int, stop: int) -> tuple[Tensor, slice | tupl
     return tensor, torch.unravel_index(torch.arange(start, stop, device=tensor.device), tensor.shape)
 
 
-def _clip(settings: Settings, batch: Batch, item: int, step: int) -> Tensor:
-    """What scales the direction so that it is no longer than `max_unorm` times the parameter."""
+def clips_from(settings: Settings, batch: Batch, squares: Tensor) -> Tensor:
+    """What scales each direction so that it is no longer than `max_unorm` times its parameter.
+
+    `squares` has a row for each item, with the squared norms of the parameter and of the direction.
+    """
+    if batch.sum_over_shards is not None:
+        squares = batch.sum_over_shards(squares)
+    for unorm, square in zip(batch.state.get("unorm_vec", ()), squares[:, 1], strict=False):
+        unorm.copy_(square)
+    param_norm, norm = squares.sqrt().unbind(1)
+    limit = settings.max_unorm * (param_norm if settings.param_norm < 0 else settings.param_norm) + settings.clip_slack
+    return torch.where(norm > limit, limit / norm, 1.0)
+
+
+def _squares(settings: Settings, batch: Batch, item: int, step: int) -> Tensor:
     param = batch.params[item]
     squares = param.new_zeros(2, dtype=torch.float32)
     for start, stop in strips(param, param.numel()):
         strip = _Strip(settings.for_norm, batch, item, step, start, stop)
         squares += torch.stack([strip.param.square().sum(), strip.direction.square().sum()])
-    if "unorm_vec" in batch.state:
-        batch.state["unorm_vec"][item].copy_(squares[1])
-    param_norm, norm = squares.sqrt()
-    limit = settings.max_unorm * (param_norm if settings.param_norm < 0 else settings.param_norm) + settings.clip_slack
-    return torch.where(norm > limit, limit / norm, 1.0)
+    return squares
 
 
 @torch.no_grad()
 def update(settings: Settings, batch: Batch) -> None:
     lr = float(settings.lr)
     kept = 1 - lr * settings.decoupled_decay
-    for item, (param, step) in enumerate(zip(batch.params, batch.steps, strict=True)):
-        if batch.counters:
-            step += int(batch.counters[item].add_(1))
-        step_size = lr * _clip(settings, batch, item, step) if settings.max_unorm > 0 else lr
+    steps = list(batch.steps)
+    for item, counter in enumerate(batch.counters):
+        steps[item] += int(counter.add_(1))
+    clips = None
+    if settings.max_unorm > 0:
+        clips = clips_from(
+            settings, batch, torch.stack([_squares(settings, batch, *each) for each in enumerate(steps)])
+        )
+    for item, (param, step) in enumerate(zip(batch.params, steps, strict=True)):
+        step_size = lr if clips is None else lr * clips[item]
         seed = settings.rounding_seed if param.dtype is torch.bfloat16 else None
         between = param.dtype if seed is None else torch.float32
         for start, stop in strips(param, param.numel()):
