@@ -13,7 +13,7 @@ from bnb_core.cuda import matmul4
 from bnb_core.cuda.gpu import gpu_for
 from bnb_core.cuda.matmul4_cost import estimate
 from bnb_core.cuda.matmul4_plan import Problem, candidates
-from products import Weights
+from products import Weights, served_as
 
 
 def main() -> None:
@@ -32,7 +32,7 @@ def main() -> None:
             problem, times = Problem(m, n, k, 64), []
             plans = sorted(candidates(problem, limits), key=lambda plan: estimate(plan, problem, limits))
             for plan in plans[: options.plans]:
-                with mock.patch.object(matmul4, "_plan", lambda *_, plan=plan: plan):
+                with mock.patch.object(matmul4, "_plan", lambda *_, plan=plan: plan), served_as():
                     times.append(weights.time(m, replays=3))
                 saved.append({**problem._asdict(), **plan._replace(geometry=None)._asdict(), "time": times[-1]})
             rows.append((shape, m, f"{times[0]:.1f}", f"{min(times):.1f}", f"{times[0] / min(times):.2f}"))

@@ -55,7 +55,7 @@ class Weights:
 
 @contextmanager
 def served_as(**attributes: object) -> Iterator[None]:
-    """Let bnb_core see the GPU with other attributes, to force a path."""
+    """Let bnb_core see the GPU with other attributes, to force a path. Earlier choices are forgotten."""
     from bnb_core.cuda import gpu
 
     real = gpu.gpu_for(torch.empty(0, device="cuda"))

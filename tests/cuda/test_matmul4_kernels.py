@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from bnb_core import functional as F
 from bnb_core.cuda import matmul4
 from bnb_core.cuda.matmul4_plan import Problem, candidates
 from bnb_core.four_bit_types import FOUR_BIT_TYPES
@@ -133,8 +134,8 @@ def test_waits_for_the_product_before_it(route):
 
 
 def test_two_graphs_at_once_repeat_bit_for_bit(route, case, monkeypatch):
-    gemms, by_gemm = [], matmul4._by_gemm
-    monkeypatch.setattr(matmul4, "_by_gemm", lambda *args: gemms.append(by_gemm(*args)))
+    gemms, by_gemm = [], matmul4.by_gemm
+    monkeypatch.setattr(matmul4, "by_gemm", lambda *args: gemms.append(args) or by_gemm(*args))
     cases = [case, case._replace(x=torch.zeros_like(case.x))]
     graphs, results = [torch.cuda.CUDAGraph() for _ in cases], []
     for each, graph in zip(cases, graphs, strict=True):
@@ -169,9 +170,28 @@ def test_two_graphs_at_once_repeat_bit_for_bit(route, case, monkeypatch):
 def test_grouped(route, counts, n, k, dtype):
     case = product(sum(counts), len(counts) * n, k, dtype, bias=False)
     starts = torch.tensor(counts, device="cuda").cumsum(0)[:-1].int()
-    result = matmul4.grouped_4bit(route, case.x, case.packed, case.scales, n, "nf4", starts)
-    if result is None:
+    prepared = matmul4.prepare(route, *case._replace(n=n), starts=starts)
+    if prepared is None:
         assert sum(counts) > 8 * len(counts)
         return
     experts = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
-    case.check(result, case.exact().view(-1, len(counts), n)[torch.arange(len(experts)), experts])
+    case.check(prepared(case.x), case.exact().view(-1, len(counts), n)[torch.arange(len(experts)), experts])
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        pytest.param(lambda state: setattr(state, "absmax", state.absmax[:-1]), id="absmax-short-at-the-same-address"),
+        pytest.param(lambda state: setattr(state, "absmax", state.absmax.view(torch.int8)), id="absmax-retyped"),
+        pytest.param(lambda state: setattr(state, "offset", state.offset.cpu()), id="offset-elsewhere"),
+        pytest.param(lambda state: setattr(state, "blocksize", 32), id="other-blocksize"),
+        pytest.param(lambda state: setattr(state, "shape", (512, 256)), id="larger-shape"),
+    ],
+)
+def test_a_call_that_passed_does_not_vouch_for_a_changed_state(gpu, spoil):
+    x = torch.randn(2, 256, device="cuda", dtype=torch.bfloat16)
+    packed, state = F.quantize_4bit(torch.randn(256, 256, device="cuda"), compress_statistics=True)
+    assert torch.equal(F.matmul_4bit(x, packed, state), F.matmul_4bit(x, packed, state))
+    spoil(state)
+    with pytest.raises((ValueError, RuntimeError), match=r"must hold|pack into|one device"):
+        F.matmul_4bit(x, packed, state)

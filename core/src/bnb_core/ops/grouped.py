@@ -100,10 +100,9 @@ def grouped_gemm_4bit(
     scales = Scales(blocksize, absmax, codes, book, offset, group)
     packed, starts, scales = _check(A, B, shapeB, starts, quant_type, transposed, scales)
     A, (_, n, k) = A.detach().contiguous(), shapeB
-    if (gpu := gpu_for(A)) and not transposed:
-        out = matmul4.grouped_4bit(gpu, A, packed, scales, n, quant_type, starts)
-        if out is not None:
-            return out
+    gpu = None if transposed else gpu_for(A)
+    if gpu and (product := matmul4.prepare(gpu, A, packed, scales, n, k, quant_type, None, starts=starts)):
+        return product(A)
     out = A.new_empty((A.shape[0], k if transposed else n))
     for rows, weight, own_scales in _experts(packed, scales, starts, A.shape[0]):
         if transposed:
