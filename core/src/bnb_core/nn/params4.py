@@ -109,7 +109,8 @@ class Params4bit(nn.Parameter):
 
     def with_data(self, data: Tensor) -> Params4bit:
         """A weight with the same attributes."""
-        return type(self)(data, self.requires_grad, **vars(self))
+        # accelerate's init_empty_weights puts `requires_grad` among them.
+        return type(self)(data, **{**vars(self), "requires_grad": self.requires_grad})
 
     def _quantize(self, device: torch.device, non_blocking: bool) -> None:
         # An asynchronous copy to the CPU could be read before it has arrived.
