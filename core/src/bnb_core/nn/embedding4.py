@@ -26,25 +26,17 @@ class Embedding4bit(FrozenEmbedding, Module4bit):
         self.weight = Params4bit(
             self.weight.data, compress_statistics=False, quant_type=quant_type, quant_storage=quant_storage, module=self
         )
-        self.quant_state = None
+        self.quant_state, self.quant_storage = None, quant_storage
 
     @property
     def weight_shape(self) -> tuple[int, ...]:
         return self.num_embeddings, self.embedding_dim
 
     def _decode(self, rows: Tensor, dtype: torch.dtype) -> Tensor | None:
-        weight, state = self.weight, self._weight_state()
-        if state is None:
-            if not self._is_dense(weight):
-                raise ValueError(
-                    "The table is packed but has no quantization state; load the checkpoint's weight.* keys with it"
-                )
+        if (state := self._state_beside_weight()) is None:
             return None
-        # Offloading libraries move `weight.data` and know nothing of the state.
-        if state.absmax.device != weight.device and not weight.is_meta:
-            state.to(weight.device)
         shape, quant_type = state.four_bit_layout()
-        return gather_4bit(rows, weight, shape, quant_type, dtype, *state.scales())
+        return gather_4bit(rows, self.weight, shape, quant_type, dtype, *state.scales())
 
 
 class EmbeddingFP4(Embedding4bit):

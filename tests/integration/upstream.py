@@ -1,0 +1,34 @@
+"""The real bitsandbytes. It has the meta-package's name, so it gets a folder and processes of its own."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+VERSION = "0.50.2"
+# `==` would accept the meta-package too.
+REQUIREMENT = f"bitsandbytes==={VERSION}"
+TESTS = Path(__file__).parents[1]
+
+
+def run(*command, path=(), **variables):
+    """Run Python with `path` ahead of everything that is installed, and return what it prints."""
+    search = os.pathsep.join(map(str, [*path, *filter(None, [os.environ.get("PYTHONPATH")])]))
+    # Importing bitsandbytes would otherwise look for kernels on the model hub.
+    environment = {**os.environ, "PYTHONPATH": search, "HF_HUB_OFFLINE": "1", **variables}
+    result = subprocess.run([sys.executable, *map(str, command)], env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def installed(cache):
+    """The folder that BNB_TEST_UPSTREAM names, or one in pytest's cache, which is filled on first use."""
+    if named := os.environ.get("BNB_TEST_UPSTREAM"):
+        return Path(named)
+    folder = cache.mkdir("upstream") / VERSION
+    if not folder.exists():
+        with tempfile.TemporaryDirectory(dir=folder.parent) as staging:
+            run("-m", "pip", "install", "--no-deps", "--target", Path(staging, "site"), REQUIREMENT)
+            Path(staging, "site").rename(folder)
+    return folder

@@ -1,0 +1,133 @@
+"""`functional.lib`, called with raw pointers as unsloth and axolotl call it."""
+
+from concurrent.futures import ThreadPoolExecutor
+from ctypes import c_int, c_void_p
+
+import pytest
+import torch
+
+import bitsandbytes.functional as F
+from bitsandbytes.functional import get_ptr, lib
+
+NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
+
+
+def current_stream(tensor):
+    return c_void_p(torch.cuda.current_stream().cuda_stream if tensor.is_cuda else 0)
+
+
+def quantized(n, k, device, dtype=torch.bfloat16, nested=False, quant_type="nf4"):
+    return F.quantize_4bit(torch.randn(n, k, device=device, dtype=dtype), None, None, 64, nested, quant_type)
+
+
+def decode(packed, absmax, out, stream=None, blocksize=64):
+    function = getattr(lib, f"cdequantize_blockwise_{NAMES[out.dtype]}_nf4")
+    pointers = map(get_ptr, (None, packed, absmax, out))
+    function(*pointers, c_int(blocksize), c_int(out.numel()), stream or current_stream(out))
+    return out
+
+
+def multiply(x, packed, state, out, stream=None, rows=1):
+    n, k = state.shape
+    pointers = map(get_ptr, (x, packed, state.absmax, state.code, out))
+    sizes, strides = map(c_int, (n, rows, k)), map(c_int, (n, (k + 1) // 2, n, state.blocksize))
+    getattr(lib, f"cgemm_4bit_inference_naive_{NAMES[x.dtype]}")(
+        *sizes, *pointers, *strides, stream or current_stream(out)
+    )
+    return out
+
+
+def test_all_six_have_a_restype():
+    functions = [value for name, value in vars(lib).items() if name.startswith(("cdequantize", "cgemm"))]
+    assert [function.restype for function in functions] == [None] * 6
+
+
+@pytest.mark.parametrize("dtype", NAMES, ids=str)
+@pytest.mark.parametrize("shape", [(96, 256), (7, 33)], ids=str)
+def test_nested_decoding_in_two_calls(device, dtype, shape):
+    packed, state = quantized(*shape, device, dtype, nested=True)
+    second, absmax = state.state2, torch.empty(state.absmax.shape, device=device)
+    pointers = map(get_ptr, (second.code, state.absmax, second.absmax, absmax))
+    lib.cdequantize_blockwise_fp32(*pointers, c_int(second.blocksize), c_int(absmax.numel()), current_stream(absmax))
+    absmax += state.offset
+    buffer = torch.full((shape[0] * shape[1] + 1,), 9.0, device=device, dtype=dtype)
+    assert torch.equal(decode(packed, absmax, buffer[:-1]).view(shape), F.dequantize_4bit(packed, state))
+    assert buffer[-1] == 9
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("quant_type", ["nf4", "fp4"])
+@pytest.mark.parametrize(("n", "k"), [(512, 1024), (7, 33)])
+def test_product(device, dtype, quant_type, n, k):
+    packed, state = quantized(n, k, device, torch.float32, quant_type=quant_type)
+    x, out = torch.randn(1, 1, k, device=device, dtype=dtype), torch.empty(1, 1, n, device=device, dtype=dtype)
+    expected = x.double() @ F.dequantize_4bit(packed, state).double().T
+    with torch.inference_mode():
+        assert (multiply(x, packed, state, out) - expected).norm() < 0.005 * expected.norm()
+    # The same addresses again, with other contents.
+    assert (multiply(x.neg_(), packed, state, out) + expected).norm() < 0.005 * expected.norm()
+
+
+def test_from_a_fresh_thread(device):
+    packed, state = quantized(8, 64, device)
+    out = torch.empty(8, 64, device=device, dtype=torch.bfloat16)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(decode, packed, state.absmax, out, c_void_p(None)).result()
+    assert torch.equal(out, F.dequantize_4bit(packed, state))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("given_is_default", [False, True])
+def test_work_goes_to_the_given_stream(gpu, given_is_default):
+    packed, state = quantized(512, 1024, "cuda")
+    x = torch.randn(1024, device="cuda", dtype=torch.bfloat16)
+    expected = F.dequantize_4bit(packed, state), multiply(x, packed, state, x.new_empty(512))
+    late, outs = torch.zeros_like(packed), [torch.zeros_like(each) for each in expected]
+    current, given = torch.cuda.default_stream(), torch.cuda.Stream()
+    if given_is_default:
+        current, given = given, current
+    torch.cuda.synchronize()
+    with torch.cuda.stream(given):
+        # Work on any other stream would read the weight before it has arrived.
+        torch.cuda._sleep(400_000_000)
+        late.copy_(packed)
+    with torch.cuda.stream(current):
+        decode(late, state.absmax, outs[0], c_void_p(given.cuda_stream))
+        multiply(x, late, state, outs[1], c_void_p(given.cuda_stream))
+        assert torch.cuda.current_stream() == current
+    torch.cuda.synchronize()
+    assert all(map(torch.equal, outs, expected))
+
+
+@pytest.mark.gpu
+def test_graph_capture(gpu):
+    packed, state = quantized(512, 1024, "cuda")
+    x, graph = torch.randn(1024, device="cuda", dtype=torch.bfloat16), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = multiply(x, packed, state, x.new_empty(512))
+    x.normal_()
+    graph.replay()
+    assert torch.equal(out, multiply(x, packed, state, x.new_empty(512)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("pinned", [False, True])
+def test_host_pointers_beside_a_gpu(gpu, pinned):
+    packed, state = quantized(8, 64, "cpu")
+    out = torch.empty(8, 64, dtype=torch.bfloat16, pin_memory=pinned)
+    assert torch.equal(decode(packed, state.absmax, out), F.dequantize_4bit(packed, state))
+    for tensors in (packed.cuda(), state.absmax, out), (packed.cuda(), state.absmax, out.cuda()):
+        with pytest.raises(RuntimeError, match="not on the same device as out"):
+            decode(*tensors)
+
+
+def test_refused():
+    packed, state = quantized(8, 64, "cpu")
+    out = torch.zeros(8, 64, dtype=torch.bfloat16)
+    with pytest.raises(ValueError, match=r"absmax must point to torch\.float32"):
+        decode(packed, None, out)
+    with pytest.raises(ValueError, match="blocksize"):
+        decode(packed, state.absmax, out, blocksize=48)
+    with pytest.raises(ValueError, match="one row of input"):
+        multiply(out, packed, state, out, rows=2)
+    assert not out.any()
