@@ -13,7 +13,7 @@ from integration.upstream import TESTS, run
 
 def decoded(layer):
     if isinstance(layer, bnb.nn.Linear8bitLt):
-        return F.int8_vectorwise_dequant(layer.weight.data, layer.state.SCB)
+        return F.int8_vectorwise_dequant(layer.weight.data, layer.state_dict()["SCB"])
     return F.dequantize_4bit(layer.weight.data, layer.weight.quant_state).float()
 
 
