@@ -29,10 +29,9 @@ def _quantized_weight(B: Tensor, state: MatmulLtState) -> tuple[Tensor, Tensor]:
 
 
 def _product(A: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, state: MatmulLtState) -> Tensor:
-    y: Tensor
     if needs_dispatcher(A) or type(codes).__torch_dispatch__ is not PLAIN_DISPATCH:
-        y = torch.ops.bnb_core.int8_linear.default(A, codes, scales, bias, state.threshold)
-        return y
+        traced: Tensor = torch.ops.bnb_core.int8_linear.default(A, codes, scales, bias, state.threshold)
+        return traced
     y, state.idx = ops.linear_and_outliers(A, codes, scales, bias, state.threshold)
     return y
 
