@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import pickle
 
 import pytest
@@ -87,6 +88,7 @@ def test_offload_frees_the_gpu(make, gpu):
     layer = make(N, K).cuda()
     before = everything(layer).cpu()
     assert torch.equal(everything(layer.cpu()), before)
+    gc.collect()  # the layers of earlier tests
     held = torch.cuda.memory_allocated()
     assert torch.equal(everything(layer.cuda()).cpu(), before)
     layer.cpu()

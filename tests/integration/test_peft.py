@@ -58,7 +58,9 @@ def test_qlora_lowers_the_loss_and_merges(shared_model, scheme, device):
 
 def test_the_example(device, tmp_path):
     options = "--model", folder(), "--device", device, "--steps", 5, "--batch", 1, "--length", 64, "--output", tmp_path
-    printed = run(TESTS.parent / "examples" / "qlora.py", *options)
+    # A model may know the default text too well to gain in a few steps.
+    (tmp_path / "text.txt").write_text("Seven purple walruses juggle marmalade beside the lighthouse. " * 60)
+    printed = run(TESTS.parent / "examples" / "qlora.py", *options, "--text", tmp_path / "text.txt")
     before, after = map(float, re.search(r"Held-out loss: (\S+) before, (\S+) after", printed).groups())
     assert after < before
     assert (tmp_path / "adapter_model.safetensors").exists()

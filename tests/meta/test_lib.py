@@ -12,8 +12,8 @@ from bitsandbytes.functional import get_ptr, lib
 NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
 
 
-def current_stream(tensor):
-    return c_void_p(torch.cuda.current_stream().cuda_stream if tensor.is_cuda else 0)
+def stream_for(tensor, stream=None):
+    return c_void_p((torch.cuda.current_stream() if stream is None else stream).cuda_stream if tensor.is_cuda else 0)
 
 
 def quantized(n, k, device, dtype=torch.bfloat16, nested=False, quant_type="nf4"):
@@ -23,7 +23,7 @@ def quantized(n, k, device, dtype=torch.bfloat16, nested=False, quant_type="nf4"
 def decode(packed, absmax, out, stream=None, blocksize=64):
     function = getattr(lib, f"cdequantize_blockwise_{NAMES[out.dtype]}_nf4")
     pointers = map(get_ptr, (None, packed, absmax, out))
-    function(*pointers, c_int(blocksize), c_int(out.numel()), stream or current_stream(out))
+    function(*pointers, c_int(blocksize), c_int(out.numel()), stream_for(out, stream))
     return out
 
 
@@ -31,9 +31,7 @@ def multiply(x, packed, state, out, stream=None, rows=1):
     n, k = state.shape
     pointers = map(get_ptr, (x, packed, state.absmax, state.code, out))
     sizes, strides = map(c_int, (n, rows, k)), map(c_int, (n, (k + 1) // 2, n, state.blocksize))
-    getattr(lib, f"cgemm_4bit_inference_naive_{NAMES[x.dtype]}")(
-        *sizes, *pointers, *strides, stream or current_stream(out)
-    )
+    getattr(lib, f"cgemm_4bit_inference_naive_{NAMES[x.dtype]}")(*sizes, *pointers, *strides, stream_for(out, stream))
     return out
 
 
@@ -48,7 +46,7 @@ def test_nested_decoding_in_two_calls(device, dtype, shape):
     packed, state = quantized(*shape, device, dtype, nested=True)
     second, absmax = state.state2, torch.empty(state.absmax.shape, device=device)
     pointers = map(get_ptr, (second.code, state.absmax, second.absmax, absmax))
-    lib.cdequantize_blockwise_fp32(*pointers, c_int(second.blocksize), c_int(absmax.numel()), current_stream(absmax))
+    lib.cdequantize_blockwise_fp32(*pointers, c_int(second.blocksize), c_int(absmax.numel()), stream_for(absmax))
     absmax += state.offset
     buffer = torch.full((shape[0] * shape[1] + 1,), 9.0, device=device, dtype=dtype)
     assert torch.equal(decode(packed, absmax, buffer[:-1]).view(shape), F.dequantize_4bit(packed, state))
@@ -72,7 +70,7 @@ def test_from_a_fresh_thread(device):
     packed, state = quantized(8, 64, device)
     out = torch.empty(8, 64, device=device, dtype=torch.bfloat16)
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(decode, packed, state.absmax, out, c_void_p(None)).result()
+        pool.submit(decode, packed, state.absmax, out).result()
     assert torch.equal(out, F.dequantize_4bit(packed, state))
 
 
@@ -92,8 +90,8 @@ def test_work_goes_to_the_given_stream(gpu, given_is_default):
         torch.cuda._sleep(400_000_000)
         late.copy_(packed)
     with torch.cuda.stream(current):
-        decode(late, state.absmax, outs[0], c_void_p(given.cuda_stream))
-        multiply(x, late, state, outs[1], c_void_p(given.cuda_stream))
+        decode(late, state.absmax, outs[0], given)
+        multiply(x, late, state, outs[1], given)
         assert torch.cuda.current_stream() == current
     torch.cuda.synchronize()
     assert all(map(torch.equal, outs, expected))
@@ -119,6 +117,11 @@ def test_host_pointers_beside_a_gpu(gpu, pinned):
     for tensors in (packed.cuda(), state.absmax, out), (packed.cuda(), state.absmax, out.cuda()):
         with pytest.raises(RuntimeError, match="not on the same device as out"):
             decode(*tensors)
+
+
+def test_nothing_to_decode(device):
+    empty = torch.empty(0, device=device)
+    assert decode(empty, empty, empty).numel() == 0
 
 
 def test_refused():

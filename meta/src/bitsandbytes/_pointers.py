@@ -2,8 +2,9 @@
 
 import ctypes
 import functools
-from contextlib import AbstractContextManager, nullcontext
-from ctypes import byref, c_int, c_uint64
+import threading
+from collections.abc import Callable
+from ctypes import addressof, c_int, c_uint64, c_void_p
 from types import SimpleNamespace
 
 import torch
@@ -19,8 +20,17 @@ HOST = -1
 _MEMORY_TYPE, _DEVICE_ORDINAL = 2, 9
 _DEVICE_MEMORY = 2
 _ATTRIBUTES = (c_int * 2)(_MEMORY_TYPE, _DEVICE_ORDINAL)
-_Results = ctypes.c_void_p * 2
-_NOTHING = nullcontext()
+
+
+class _Answers(threading.local):
+    """Where the driver writes the two attributes."""
+
+    def __init__(self) -> None:
+        kind, index = c_int(), c_int()
+        self.parts = kind, index, (c_void_p * 2)(addressof(kind), addressof(index))
+
+
+_answers = _Answers()
 
 
 def _uses_another_accelerator() -> bool:
@@ -34,9 +44,9 @@ def _uses_another_accelerator() -> bool:
 def device_of(address: int) -> int:
     """Where an address lies. The driver knows all GPU memory, and torch has none before it has initialised CUDA."""
     if torch.version.cuda is not None and torch.cuda.is_initialized():
-        kind, index = c_int(), c_int()
-        results = _Results(ctypes.addressof(kind), ctypes.addressof(index))
-        driver.call("cuPointerGetAttributes", len(results), byref(_ATTRIBUTES), results, c_uint64(address))
+        kind, index, results = _answers.parts
+        kind.value = 0
+        driver.call("cuPointerGetAttributes", 2, _ATTRIBUTES, results, c_uint64(address))
         return index.value if kind.value == _DEVICE_MEMORY else HOST
     if _uses_another_accelerator():
         raise NotImplementedError(
@@ -46,7 +56,6 @@ def device_of(address: int) -> int:
     return HOST
 
 
-# A model passes the same few thousand addresses for every token.
 @functools.lru_cache(maxsize=1 << 15)
 def view(name: str, address: int, count: int, dtype: torch.dtype, device: int) -> Tensor:
     """A vector over memory that it does not own. It stays right for any tensor that comes to lie there."""
@@ -63,8 +72,10 @@ def view(name: str, address: int, count: int, dtype: torch.dtype, device: int) -
         return torch.as_tensor(memory, device=torch.device("cuda", device)).view(dtype)
 
 
-def on_stream(handle: int, device: int) -> AbstractContextManager[object]:
-    """Make a stream torch's current one. The null handle is the default stream."""
+def run_on_stream(work: Callable[[], object], handle: int, device: int) -> None:
+    """Run `work` with a stream as torch's current one. The null handle is the default stream."""
     if device == HOST or handle == _current_stream(device):
-        return _NOTHING
-    return torch.cuda.stream(torch.cuda.ExternalStream(handle, device) if handle else torch.cuda.default_stream(device))
+        work()
+        return
+    with torch.cuda.stream(torch.cuda.ExternalStream(handle, device) if handle else torch.cuda.default_stream(device)):
+        work()
