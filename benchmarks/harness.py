@@ -58,6 +58,12 @@ def measure_both(options: argparse.Namespace, measure: Callable[[ModuleType], An
     return measure(importlib.import_module("bnb_core")), theirs
 
 
+def nf4_layer(library: ModuleType, weight: torch.Tensor) -> torch.nn.Module:
+    layer = library.nn.Linear4bit(*weight.shape[::-1], False, torch.bfloat16, quant_type="nf4", device="meta")
+    layer.weight = library.nn.Params4bit(weight, quant_type="nf4", module=layer).to(weight.device)
+    return layer
+
+
 def copies_for_cold_cache(bytes_each: int) -> int:
     return max(2, -(-ROTATION_BYTES // bytes_each))
 
