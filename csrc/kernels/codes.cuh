@@ -31,7 +31,9 @@ struct EightCodes {
   }
 
   // An even 4-bit code is its byte's high nibble.
-  DEVICE u32 operator[](int i) const { return kBits == 4 ? words[0] >> 4 * (i ^ 1) & 15 : words[i / 4] >> 8 * (i % 4) & 255; }
+  DEVICE u32 operator[](int i) const {
+    return kBits == 4 ? words[0] >> 4 * (i ^ 1) & 15 : words[i / 4] >> 8 * (i % 4) & 255;
+  }
 };
 
 }  // namespace bnb

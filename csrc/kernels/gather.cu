@@ -32,7 +32,8 @@ DEVICE void gather_rows(const u8* rows, i32 wide, i64 count, i64 n, i64 k, bool 
       }
     } else {
 #pragma unroll 1
-      for (i64 column = threadIdx.x; column < k; column += blockDim.x) to[column] = narrow<T>(one(row, row * k + column));
+      for (i64 column = threadIdx.x; column < k; column += blockDim.x)
+        to[column] = narrow<T>(one(row, row * k + column));
     }
   }
 }

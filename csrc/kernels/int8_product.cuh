@@ -13,7 +13,7 @@
 #include "types.cuh"
 
 // The parameters of every product in the kernel table, and the `Product` they make.
-#define PRODUCT_PARAMS                                                                                             \
+#define PRODUCT_PARAMS                                                                                                 \
   const i8 *codes, const f32 *row_scales, const T *x, const i32 *outliers, const i8 *weight, const f32 *weight_scales, \
       const T *bias, T *out, i32 m, i32 n, i32 k
 #define PRODUCT_ARGS codes, row_scales, x, outliers, weight, weight_scales, bias, out, m, n, k

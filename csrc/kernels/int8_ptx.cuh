@@ -43,9 +43,9 @@ enum class Caching {
 template <Caching kCaching>
 DEVICE uint4 load_vector(const void* from) {
   uint4 v;
-#define BNB_LOAD(policy)                                                   \
+#define BNB_LOAD(policy)                                                     \
   asm volatile("ld.global" policy ".L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];" \
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)                \
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)                  \
                : "l"(from))
   if constexpr (kCaching == Caching::kOnce) {
     BNB_LOAD(".L1::no_allocate");

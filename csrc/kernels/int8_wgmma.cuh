@@ -3,25 +3,26 @@
 
 #include "wgmma.cuh"
 
-#define BNB_SUMS_128                                                                                               \
-  BNB_SUMS_64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82,%83,%84,%85,%86,%87"   \
-              ",%88,%89,%90,%91,%92,%93,%94,%95,%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109" \
-              ",%110,%111,%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+#define BNB_SUMS_128                                                                                       \
+  BNB_SUMS_64                                                                                              \
+      ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82,%83,%84,%85,%86,%87"   \
+      ",%88,%89,%90,%91,%92,%93,%94,%95,%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109" \
+      ",%110,%111,%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 
 namespace bnb {
 
 // sums (64 x 8 kTiles) += a * b^T over 32 bytes of shared memory: as codes or as tf32, by the type of the sums.
 template <typename Sum, int kTiles>
 DEVICE void wgmma_32_bytes(Sum (&sums)[kTiles][4], u64 a, u64 b) {
-#define BNB_WGMMA(types, kind, options)                                                                  \
-  if constexpr (kTiles == 16) {                                                                          \
+#define BNB_WGMMA(types, kind, options)                                                                   \
+  if constexpr (kTiles == 16) {                                                                           \
     asm volatile("wgmma.mma_async.sync.aligned.m64n128" types " {" BNB_SUMS_64 "}, %64, %65, " options    \
-                 : BNB_BIND_64(kind, sums, 0)                                                            \
-                 : "l"(a), "l"(b));                                                                      \
-  } else {                                                                                               \
+                 : BNB_BIND_64(kind, sums, 0)                                                             \
+                 : "l"(a), "l"(b));                                                                       \
+  } else {                                                                                                \
     asm volatile("wgmma.mma_async.sync.aligned.m64n256" types " {" BNB_SUMS_128 "}, %128, %129, " options \
-                 : BNB_BIND_64(kind, sums, 0), BNB_BIND_64(kind, sums, 16)                               \
-                 : "l"(a), "l"(b));                                                                      \
+                 : BNB_BIND_64(kind, sums, 0), BNB_BIND_64(kind, sums, 16)                                \
+                 : "l"(a), "l"(b));                                                                       \
   }
   if constexpr (kSame<Sum, i32>) {
     BNB_WGMMA("k32.s32.s8.s8", "+r", "1;")
@@ -29,20 +30,6 @@ DEVICE void wgmma_32_bytes(Sum (&sums)[kTiles][4], u64 a, u64 b) {
     BNB_WGMMA("k8.f32.tf32.tf32", "+f", "1, 1, 1;")
   }
 #undef BNB_WGMMA
-}
-
-// Waits for all products, and keeps the compiler from reading the sums any earlier.
-template <typename Sum, int kTiles>
-DEVICE void wait_for_sums(Sum (&sums)[kTiles][4]) {
-  wait_for_products<0>();
-#pragma unroll
-  for (int i = 0; i < kTiles; ++i) {
-    if constexpr (kSame<Sum, i32>) {
-      asm volatile("" : BNB_BIND_4("+r", sums, i)::"memory");
-    } else {
-      asm volatile("" : BNB_BIND_4("+f", sums, i)::"memory");
-    }
-  }
 }
 
 // A barrier for `kThreads` threads in whole warps. `__syncthreads` has number 0.

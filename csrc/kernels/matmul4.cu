@@ -107,7 +107,8 @@ DEVICE void sum_partials(const f32* partials, const T* bias, T* out, i32 splits,
 #pragma unroll
     for (const float4& v : parts) total[0] += v.x, total[1] += v.y, total[2] += v.z, total[3] += v.w;
   }
-  *reinterpret_cast<uint2*>(out + at) = make_uint2(narrow_pair<T>(total[0], total[1]), narrow_pair<T>(total[2], total[3]));
+  *reinterpret_cast<uint2*>(out + at) =
+      make_uint2(narrow_pair<T>(total[0], total[1]), narrow_pair<T>(total[2], total[3]));
 }
 
 }  // namespace bnb

@@ -3,8 +3,8 @@
 //
 // Launch   row_warps << k_shift warps, then enough feeding warps that each thread has at most eight
 //          scales in a stage.
-// Needs    k % 128 == 0. The maps see x as [k / 64][m][64] and packed as [k / 128][experts * n][64], and
-//          their boxes are the planes of one stage.
+// Needs    maps that see x as [k / 64][m][64] and packed as [k / 128][experts * n][64], with the planes
+//          of one stage as their boxes. If k % 128 != 0, packed is one wide plane, and its box 64 bytes of that.
 #include "matmul4_mma.cuh"
 #include "matmul4_scales.cuh"
 #include "matmul4_wgmma.cuh"
@@ -13,6 +13,7 @@
 namespace bnb {
 
 // Walks the ring of slots. Each has two barriers: one says that it is full, one that it is empty.
+// Every thread arrives for itself, since racecheck does not follow an arrival on behalf of a warp.
 struct Cursor {
   int index = 0;
   u32 parity = 0;
@@ -28,22 +29,26 @@ struct Cursor {
   }
 };
 
-DEVICE void arrive_as_warp(u32 barrier, bool wanted = true) {
-  __syncwarp();
-  arrive_if(wanted && threadIdx.x % kWarp == 0, barrier);
-}
-
 // Unlike __syncthreads, this may be reached through different branches.
 DEVICE void meet_other_warps() { asm volatile("barrier.sync 1;" ::: "memory"); }
 
 template <typename Tile>
 DEVICE void fill_slots(const Tile& tile, const TensorMap& x, const TensorMap& packed) {
   const Geometry& g = tile.g;
-  const u32 thread = threadIdx.x - kWarp * tile.multiplying_warps, threads = blockDim.x - kWarp * tile.multiplying_warps;
+  const u32 thread = threadIdx.x - kWarp * tile.multiplying_warps,
+            threads = blockDim.x - kWarp * tile.multiplying_warps;
   const int ring_k = min(tile.length, g.stages * tile.stage_k);
   const auto start_copies = [&](const Cursor& cursor, u32 at) {
     arrive_expecting(cursor.full(), (g.w_plane + 2 * g.x_plane) << g.k_shift);
-    copy_box(cursor.slot(g), packed, tile.first_stacked_row, (tile.first_k + at) / kWarpK, cursor.full());
+    const u32 plane = (tile.first_k + at) / kWarpK;
+    if (tile.k % kWarpK == 0) {
+      copy_box(cursor.slot(g), packed, tile.first_stacked_row, plane, cursor.full());
+    } else {
+#pragma unroll 1
+      for (int i = 0; i < 1 << g.k_shift; ++i) {
+        copy_box(cursor.slot(g) + i * g.w_plane, packed, tile.first_stacked_row, 0, cursor.full(), 64 * (plane + i));
+      }
+    }
     copy_box(cursor.slot(g) + g.x_offset, x, tile.first_token, (tile.first_k + at) / 64, cursor.full());
   };
 
@@ -53,8 +58,8 @@ DEVICE void fill_slots(const Tile& tile, const TensorMap& x, const TensorMap& pa
     prefetch_map(x);
 #pragma unroll 1
     for (Cursor cursor; cursor.index < g.stages; ++cursor.index) {
-      init_barrier(cursor.full(), 1 + threads / kWarp);
-      init_barrier(cursor.empty(), tile.multiplying_warps);
+      init_barrier(cursor.full(), 1 + threads);
+      init_barrier(cursor.empty(), kWarp * tile.multiplying_warps);
     }
     publish_barriers();
   }
@@ -67,7 +72,8 @@ DEVICE void fill_slots(const Tile& tile, const TensorMap& x, const TensorMap& pa
   scales.begin();
   if (thread == 0) {
 #pragma unroll 1
-    for (Cursor cursor; cursor.index * tile.stage_k < ring_k; ++cursor.index) start_copies(cursor, cursor.index * tile.stage_k);
+    for (Cursor cursor; cursor.index * tile.stage_k < ring_k; ++cursor.index)
+      start_copies(cursor, cursor.index * tile.stage_k);
   }
   __syncwarp();
   wait_for_copies<0>();
@@ -79,9 +85,10 @@ DEVICE void fill_slots(const Tile& tile, const TensorMap& x, const TensorMap& pa
     if (at >= ring_k) {
       wait_for_phase(cursor.empty(), cursor.parity ^ 1);
       if (thread == 0) start_copies(cursor, at);
+      __syncwarp();
     }
     scales.decode_into(cursor.slot(g));
-    arrive_as_warp(cursor.full());
+    arrive_if(true, cursor.full());
     scales.fetch_next();
   }
 }
@@ -100,7 +107,7 @@ struct RingFeed {
 
   // Gives back the oldest slot that this warp holds.
   DEVICE void release(bool holds_one = true) {
-    arrive_as_warp(released.empty(), holds_one);
+    arrive_if(holds_one, released.empty());
     released.advance(g, holds_one);
   }
 };

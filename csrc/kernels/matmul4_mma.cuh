@@ -24,7 +24,8 @@ struct MmaMultiplier {
     if (kTokenTiles == 1 && token >= tile.tokens) token = min(token % 4, tile.tokens - 1);
 #pragma unroll
     for (int plane = 0; plane < 2; ++plane) {
-      x[plane] = pinned(swizzle_activations(tile.warp_activations() + plane * tile.g.x_plane + token * 128 + tile.lane % 4 * 16));
+      x[plane] = pinned(
+          swizzle_activations(tile.warp_activations() + plane * tile.g.x_plane + token * 128 + tile.lane % 4 * 16));
       w[plane] = pinned(tile.warp_weights() + swizzle_weights(tile.lane % 16 * 64 + plane * 32 + tile.lane / 16 * 16));
     }
     scales = pinned(tile.warp_scales() + tile.lane / 4 * Tile::kWarpGranules * 4);

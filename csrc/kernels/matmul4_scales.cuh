@@ -24,7 +24,8 @@ struct ScaleStream {
   DEVICE ScaleStream(const Tile& tile, u32 thread, u32 threads) : tile(tile), thread(thread), threads(threads) {
     const u32 row = thread / kColumns >> tile.g.k_shift;
     granule = (tile.first_stacked_row + row) * row_granules + u32(tile.first_k) / Tile::kGranule + column;
-    to = pinned(tile.g.scales_offset + column / kColumns * tile.g.scale_plane + (row * kColumns + column % kColumns) * 4);
+    to = pinned(tile.g.scales_offset + column / kColumns * tile.g.scale_plane +
+                (row * kColumns + column % kColumns) * 4);
     rows_left = pinned(tile.rows - row);
     granules_left = u32(tile.length) / Tile::kGranule - column;
   }
@@ -37,7 +38,8 @@ struct ScaleStream {
   // Warms L2 with the small things that the start and the end would otherwise wait for.
   DEVICE void prefetch() const {
 #pragma unroll 1
-    for (int sweep = 0; granules_left > 0 && sweep * sweep_rows < rows_left; ++sweep) tile.scales.prefetch(block(sweep));
+    for (int sweep = 0; granules_left > 0 && sweep * sweep_rows < rows_left; ++sweep)
+      tile.scales.prefetch(block(sweep));
     if (tile.scales.codes && thread <= 16) {
       prefetch_to_l2(thread < 16 ? tile.scales.book + 16 * thread : tile.scales.offset_pointer);
     }
@@ -51,7 +53,8 @@ struct ScaleStream {
     offset = tile.scales.offset();
     if (tile.scales.codes) {
 #pragma unroll 1
-      for (u32 i = thread; i < 256; i += threads) copy_word_async(shared_at(kScaleBookOffset + 4 * i), tile.scales.book + i);
+      for (u32 i = thread; i < 256; i += threads)
+        copy_word_async(shared_at(kScaleBookOffset + 4 * i), tile.scales.book + i);
     } else if (thread == 0) {
       store_shared(shared_at(kScaleBookOffset), 1.f);
     }
@@ -75,7 +78,8 @@ struct ScaleStream {
   DEVICE void fetch_next() {
     const int rows = granules_left > 0 ? rows_left : 0;
 #pragma unroll
-    for (int sweep = 0; sweep < kSweeps; ++sweep) tile.scales.fetch_if(sweep * sweep_rows < rows, block(sweep), fetched[sweep]);
+    for (int sweep = 0; sweep < kSweeps; ++sweep)
+      tile.scales.fetch_if(sweep * sweep_rows < rows, block(sweep), fetched[sweep]);
     granule += stage_granules;
     granules_left -= stage_granules;
   }

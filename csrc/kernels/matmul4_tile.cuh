@@ -23,8 +23,8 @@
 #define TILE_PARAMS                                                                                   \
   const T *bias, T *out, f32 *partials, i32 m, i32 n, i32 k, SCALE_PARAMS, const Array<f32, 16>&book, \
       const f32 *custom_book, const i32 *starts, i32 experts, f32 gain, const Array<i32, 13>&geometry
-#define TILE_ARGS                                                                                            \
-  bias, out, partials, m, n, k, Scales{SCALE_ARGS}, book, custom_book, gain,                                 \
+#define TILE_ARGS                                                            \
+  bias, out, partials, m, n, k, Scales{SCALE_ARGS}, book, custom_book, gain, \
       reinterpret_cast<const Geometry&>(geometry), find_token_tile<kTokens>(blockIdx.x, m, starts, experts)
 
 namespace bnb {

@@ -61,7 +61,8 @@ struct WgmmaMultiplier {
           const u32 words[4] = {chunks[half].x, chunks[half].y, chunks[half].z, chunks[half].w};
 #pragma unroll
           for (int i = 0; i < 4; ++i) {
-            a[run % 2][i / 2][i % 2 * 2 + half] = multiply_pairs<T>(tile.pair(words[i], selector), scale[half][run / 2]);
+            a[run % 2][i / 2][i % 2 * 2 + half] =
+                multiply_pairs<T>(tile.pair(words[i], selector), scale[half][run / 2]);
           }
         }
         begin_products();
@@ -73,10 +74,7 @@ struct WgmmaMultiplier {
         commit_products();
       }
     }
-    wait_for_products<0>();
-    // Keeps the compiler from reading the sums before that wait.
-#pragma unroll
-    for (int i = 0; i < Tile::kTokens / 2; ++i) asm volatile("" : "+f"(sums[0][i / 4][i % 4])::"memory");
+    wait_for_sums(sums[0]);
   }
 };
 

@@ -78,10 +78,11 @@ DEVICE void load_matrices(u32 (&words)[4], u32 address) {
 // sum (16x8, fp32) += a (16x16) * b (16x8), for T = f16 or bf16.
 template <typename T>
 DEVICE void mma_16x8x16(f32 (&sum)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-#define BNB_MMA(type)                                                                                   \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}," \
-      " {%8, %9}, {%0, %1, %2, %3};"                                                                    \
-      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                                          \
+#define BNB_MMA(type)                                          \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type   \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7},"               \
+      " {%8, %9}, {%0, %1, %2, %3};"                           \
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3]) \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (kSame<T, f16>) {
     BNB_MMA("f16");

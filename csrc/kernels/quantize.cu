@@ -118,8 +118,8 @@ DEVICE void quantize_blocks(const T* x, f32* absmax, i64 n, i32 block_shift, f32
 // `thresholds` (padded with infinity), `codes` and `sign_magnitude` are those of a `FourBitType`.
 // Needs: no two thresholds fall in one of the 31 buckets round(15 x + 15).
 template <typename T>
-DEVICE void quantize_4bit(const T* x, u8* packed, f32* absmax, i64 n, i32 block_shift,
-                          const Array<f32, 16>& thresholds, const Array<u32, 16>& codes, i32 sign_magnitude) {
+DEVICE void quantize_4bit(const T* x, u8* packed, f32* absmax, i64 n, i32 block_shift, const Array<f32, 16>& thresholds,
+                          const Array<u32, 16>& codes, i32 sign_magnitude) {
   // Adding 2^23 leaves the rounded integer in the low bits. Data and thresholds share this
   // monotone function, so a value needs comparing only with its own bucket's threshold.
   const auto bucket = [](f32 value) { return __float_as_uint(__fmaf_rn(value, 15.f, 0x1p23f + 15.f)) - 0x4b000000u; };
@@ -154,7 +154,8 @@ DEVICE void quantize_4bit(const T* x, u8* packed, f32* absmax, i64 n, i32 block_
       both[i / 4] = both[i / 4] * 16 + entry.codes;
     }
     const u32 take_upper = (above >> 3 & 0x11111111u) * 15;
-    const u32 chosen = __byte_perm(both[1], both[0], 0x5410) & ~take_upper | __byte_perm(both[1], both[0], 0x7632) & take_upper;
+    const u32 chosen =
+        __byte_perm(both[1], both[0], 0x5410) & ~take_upper | __byte_perm(both[1], both[0], 0x7632) & take_upper;
     const u32 word = __byte_perm(chosen | signs & 0x88888888u, 0, 0x0123);
     if (count >= 8) {
       *reinterpret_cast<u32*>(packed + (first >> 1)) = word;

@@ -4,7 +4,7 @@
 #include "ptx.cuh"
 
 // The parameters that the kernel table calls SCALES, and the `Scales` they make.
-#define SCALE_PARAMS                                                                                        \
+#define SCALE_PARAMS                                                                                         \
   const f32 *absmax, const u8 *scale_codes, const f32 *scale_book, const f32 *scale_offset, i32 block_shift, \
       i32 group_shift
 #define SCALE_ARGS absmax, scale_codes, scale_book, scale_offset, block_shift, group_shift

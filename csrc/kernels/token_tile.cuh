@@ -20,7 +20,9 @@ DEVICE TokenTile find_token_tile(int index, i32 m, const i32* starts, i32 expert
   if (experts == 1) return {index * kTokens, min(m - index * kTokens, kTokens), 0};
 
   wait_for_previous_kernel();
-  const auto start = [&](int expert) { return expert == 0 ? 0 : expert < experts ? min(max(starts[expert - 1], 0), m) : m; };
+  const auto start = [&](int expert) {
+    return expert == 0 ? 0 : expert < experts ? min(max(starts[expert - 1], 0), m) : m;
+  };
   const int lane = threadIdx.x % kWarp;
 #pragma unroll 1
   for (int first_expert = 0; first_expert < experts; first_expert += kWarp) {

@@ -14,8 +14,12 @@ using i64 = long long;
 using u64 = unsigned long long;
 using f32 = float;
 using f64 = double;
-struct f16 { u16 bits; };
-struct bf16 { u16 bits; };
+struct f16 {
+  u16 bits;
+};
+struct bf16 {
+  u16 bits;
+};
 
 // An array passed to a kernel by value.
 template <typename T, int kCount>
@@ -24,8 +28,10 @@ struct Array {
   DEVICE const T& operator[](int i) const { return items[i]; }
 };
 
-template <typename A, typename B> constexpr bool kSame = false;
-template <typename A> constexpr bool kSame<A, A> = true;
+template <typename A, typename B>
+constexpr bool kSame = false;
+template <typename A>
+constexpr bool kSame<A, A> = true;
 
 constexpr int kWarp = 32;
 constexpr u32 kAllLanes = 0xffffffffu;

@@ -4,12 +4,12 @@
 #include "types.cuh"
 
 // The accumulators of an instruction, as placeholders and as operands of an asm statement.
-#define BNB_SUMS_8 "%0,%1,%2,%3,%4,%5,%6,%7"
-#define BNB_SUMS_16 BNB_SUMS_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define BNB_SUMS_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
 #define BNB_SUMS_32 BNB_SUMS_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define BNB_SUMS_64                                                                  \
-  BNB_SUMS_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48" \
-              ",%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define BNB_SUMS_64                                                          \
+  BNB_SUMS_32                                                                \
+      ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48" \
+      ",%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define BNB_BIND_4(kind, d, i) kind(d[i][0]), kind(d[i][1]), kind(d[i][2]), kind(d[i][3])
 #define BNB_BIND_8(kind, d, i) BNB_BIND_4(kind, d, i), BNB_BIND_4(kind, d, i + 1)
 #define BNB_BIND_16(kind, d, i) BNB_BIND_8(kind, d, i), BNB_BIND_8(kind, d, i + 2)
@@ -32,24 +32,36 @@ DEVICE void wait_for_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
+// Waits for all products, and keeps the compiler from reading the sums any earlier.
+template <typename Sum, int kTiles>
+DEVICE void wait_for_sums(Sum (&sums)[kTiles][4]) {
+  wait_for_products<0>();
+#pragma unroll
+  for (int i = 0; i < kTiles; ++i) {
+    if constexpr (kSame<Sum, i32>) {
+      asm volatile("" : BNB_BIND_4("+r", sums, i)::"memory");
+    } else {
+      asm volatile("" : BNB_BIND_4("+f", sums, i)::"memory");
+    }
+  }
+}
+
 // sums (64 x 8 kTiles, fp32) += a (64x16, in registers) * b^T. Each warp holds 16 rows, laid out as for mma.
 template <typename T, int kTiles>
 DEVICE void wgmma_64xNx16(f32 (&sums)[kTiles][4], const u32 (&a)[4], u64 b) {
-#define BNB_WGMMA(type, n, count, inputs)                                                                    \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" BNB_SUMS_##count "}, " inputs \
-               ", 1, 1, 1, 0;"                                                                               \
-               : BNB_BIND_##count("+f", sums, 0)                                                             \
+#define BNB_WGMMA(type, n, count, inputs)                                                                            \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" BNB_SUMS_##count "}, " inputs    \
+                                                                                                     ", 1, 1, 1, 0;" \
+               : BNB_BIND_##count("+f", sums, 0)                                                                     \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
-#define BNB_WGMMA_OF(type)                                 \
-  if constexpr (kTiles == 2) {                             \
-    BNB_WGMMA(type, 16, 8, "{%8,%9,%10,%11}, %12");        \
-  } else if constexpr (kTiles == 4) {                       \
-    BNB_WGMMA(type, 32, 16, "{%16,%17,%18,%19}, %20");     \
-  } else if constexpr (kTiles == 8) {                      \
-    BNB_WGMMA(type, 64, 32, "{%32,%33,%34,%35}, %36");     \
-  } else {                                                 \
-    static_assert(kTiles == 16);                           \
-    BNB_WGMMA(type, 128, 64, "{%64,%65,%66,%67}, %68");    \
+#define BNB_WGMMA_OF(type)                              \
+  if constexpr (kTiles == 4) {                          \
+    BNB_WGMMA(type, 32, 16, "{%16,%17,%18,%19}, %20");  \
+  } else if constexpr (kTiles == 8) {                   \
+    BNB_WGMMA(type, 64, 32, "{%32,%33,%34,%35}, %36");  \
+  } else {                                              \
+    static_assert(kTiles == 16);                        \
+    BNB_WGMMA(type, 128, 64, "{%64,%65,%66,%67}, %68"); \
   }
   if constexpr (kSame<T, f16>) {
     BNB_WGMMA_OF("f16")

@@ -25,6 +25,7 @@ pytestmark = pytest.mark.gpu
     [
         pytest.param(1536, 2048, id="round"),
         pytest.param(333, 576, id="odd-n-and-part-of-a-stage"),
+        pytest.param(72, 64, id="half-a-plane"),
         pytest.param(200, 96, id="blocks-cross-rows"),
         pytest.param(260, 136, id="k-multiple-of-8"),
         pytest.param(259, 77, id="rows-start-mid-byte"),
@@ -45,7 +46,7 @@ def test_formats(route, quant_type, blocksize, nested, m):
 
 
 @pytest.mark.parametrize("tiling", TILINGS, ids=lambda tiling: "-".join(map(str, tiling)))
-@pytest.mark.parametrize(("n", "k"), [(9004, 1152), (404, 5248)])
+@pytest.mark.parametrize(("n", "k"), [(9004, 1152), (404, 5184)])
 def test_plans_that_other_shapes_would_choose(route, monkeypatch, tiling, n, k):
     m = tiling.tokens - 3
     limits = matmul4.limits_of(route)

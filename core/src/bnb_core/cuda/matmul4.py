@@ -19,7 +19,7 @@ from .tensor_map import planes
 # is off by 0.16% in bfloat16 instead of 0.31%.
 _GAINS = {"nf4": 0.5944, "fp4": 0.75}
 # Above these many tokens, dequantizing once and using torch's GEMM is faster.
-_MOST_TOKENS = {HOPPER: 512, PORTABLE: 256}
+_MOST_TOKENS = {(HOPPER, 64): 512, (PORTABLE, 64): 192, (PORTABLE, 32): 128}  # by family and granule
 _MOST_GENERAL_TOKENS = 8
 # The dequantized copy is made this many weights at a time.
 _STRIP = 1 << 28
@@ -46,8 +46,8 @@ def _plan(gpu: Gpu, m: int, n: int, k: int, blocksize: int, experts: int) -> Pla
         tokens = m if m <= 8 else max(8, ceil_div(3 * m, 2 * busy))
         plan = choose(Problem(tokens, n, k, granule, busy), limits_of(gpu))
         return plan if plan and (plan.splits == 1 or m * n < 1 << 31) else None
-    plan = choose(Problem(m, n, k, granule), limits_of(gpu)) if m <= _MOST_TOKENS[HOPPER] else None
-    return plan if plan and m <= _MOST_TOKENS[plan.tiling.family] else None
+    plan = choose(Problem(m, n, k, granule), limits_of(gpu)) if m <= max(_MOST_TOKENS.values()) else None
+    return plan if plan and m <= _MOST_TOKENS[plan.tiling.family, granule] else None
 
 
 def prepare(

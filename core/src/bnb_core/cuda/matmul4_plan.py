@@ -101,7 +101,6 @@ def _serves(tiling: Tiling, problem: Problem, limits: Limits) -> bool:
     return (
         tiling.family in limits.families
         and tiling.granule == problem.granule
-        and (tiling.family == PORTABLE or problem.k % WARP_K == 0)
         and min(problem.m, 128) <= 4 * tiling.tokens <= 8 * problem.m + 24
     )
 

@@ -18,13 +18,15 @@ def planes(
 ) -> bytes:
     """A matrix seen as u8[row_bytes / width][rows][width], copied `box_planes` by `box_rows` at a time.
 
+    If `width` does not divide the rows, they are one plane, copied `width` bytes by `box_rows` at a time.
     `width` is 64 or 128, and the copy is swizzled to match. A map only describes addresses, so
     it stays right for any tensor that comes to lie there.
     """
     buffer = ctypes.create_string_buffer(_MAP_BYTES + _MAP_ALIGNMENT)
     start = ctypes.addressof(buffer) + -ctypes.addressof(buffer) % _MAP_ALIGNMENT
-    sizes = (c_uint64 * 3)(width, rows, row_bytes // width)
-    strides = (c_uint64 * 2)(row_bytes, width)
+    plane_bytes, box_planes = (row_bytes, 1) if row_bytes % width else (width, box_planes)
+    sizes = (c_uint64 * 3)(plane_bytes, rows, row_bytes // plane_bytes)
+    strides = (c_uint64 * 2)(row_bytes, plane_bytes)
     box = (c_uint32 * 3)(width, box_rows, box_planes)
     steps = (c_uint32 * 3)(1, 1, 1)
     layout = 0, _SWIZZLES[width], _FETCH_128_BYTES, 0  # no interleave; zeros outside the tensor
