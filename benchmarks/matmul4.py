@@ -31,6 +31,12 @@ def _name(shape: tuple[int, int]) -> str:
     return "×".join(map(str, shape))
 
 
+def _in_turns(weights: Weights, m: int) -> tuple[float, float]:
+    """The times of NF4 and of bf16. Long products lower the GPU's clock, so neither may always come first."""
+    first, dense, again, last = weights.time(m), weights.dense_time(m), weights.dense_time(m), weights.time(m)
+    return (first + last) / 2, (dense + again) / 2
+
+
 def _forced_paths(weights: Weights) -> dict[str, list[float]]:
     from bnb_core.plugins.table import FAMILIES
     from bnb_core.plugins.table.matmul4 import HOPPER, PORTABLE
@@ -58,8 +64,7 @@ def measure(library: ModuleType) -> Times:
 
     for shape in LARGE + SMALL:
         weights = Weights(library, *shape)
-        # In turns, since long products lower the GPU's clock.
-        own, dense = zip(*((weights.time(m), weights.dense_time(m)) for m in ROWS), strict=True)
+        own, dense = zip(*(_in_turns(weights, m) for m in ROWS), strict=True)
         record(shape, {"NF4": list(own), "bf16": list(dense)})
         if ours:
             record(shape, {"tinygemm": [weights.tinygemm_time(m) for m in ROWS if m <= 128]})
@@ -87,9 +92,8 @@ def _print(title: str, columns: Sequence[int], rows: dict[str, list[float]], dig
 
 
 def _memory_limit(dense: dict[str, list[float]]) -> list[float]:
-    """The speed of just moving the operands, at the rate of a large copy."""
-    source = torch.empty(1 << 29, dtype=torch.uint8, device="cuda")
-    rate = 2 * source.nbytes / harness.gpu_time([source.clone])
+    """The speed of just moving the operands, at the best rate that any bf16 product reached."""
+    rate = max(2 * n * k / min(dense[_name((n, k))]) for n, k in LARGE)
     least = {_name((n, k)): [(n * k * 33 / 64 + 2 * m * (n + k)) / rate for m in ROWS] for n, k in LARGE}
     return _speed(least, dense)
 

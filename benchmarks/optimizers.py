@@ -51,8 +51,8 @@ def measure_variants(library):
     """What each option costs, on few enough parameters that paging is safe."""
     params = parameters([(4096, 4096)] * 15, torch.bfloat16)
     times = {"plain": milliseconds(library.optim.AdamW8bit(params))}
-    times["paged, all resident"] = milliseconds(library.optim.PagedAdamW8bit(params))
     if library.__name__ == "bnb_core":
+        times["paged, all resident"] = milliseconds(library.optim.PagedAdamW8bit(params))
         times["stochastic rounding"] = milliseconds(library.optim.AdamW8bit(params, stochastic_rounding=True))
         times["skip_zeros"] = milliseconds(library.optim.AdamW8bit([{"params": params, "skip_zeros": True}]))
         for p in params:

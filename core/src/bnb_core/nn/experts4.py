@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ..functional.grouped import grouped_matmul_4bit
 from .module4 import Module4bit
-from .params4 import Params4bit
+from .params4 import Params4bit, plain_tensors
 
 
 class GroupedLinear4bit(Module4bit):
@@ -30,10 +30,11 @@ class GroupedLinear4bit(Module4bit):
 
     def forward(self, x: Tensor, experts: Tensor, starts: Tensor) -> Tensor:
         """Row i of `x` goes through layer `experts[i]`. These ascend, and `starts` is as for `grouped_matmul_4bit`."""
-        state = self._state_beside_weight()
-        if state is None:
-            raise ValueError("These experts are not quantized yet; call .to(device) on them, or load their checkpoint")
-        y = grouped_matmul_4bit(x, self.weight, state, starts)
+        with plain_tensors():
+            state = self._state_beside_weight()
+            if state is None:
+                raise ValueError("These experts are not quantized yet; call .to(device) on them, or load a checkpoint")
+            y = grouped_matmul_4bit(x, self.weight, state, starts)
         return y if self.bias is None else y + self.bias.index_select(0, experts).to(y.dtype)
 
     def extra_repr(self) -> str:

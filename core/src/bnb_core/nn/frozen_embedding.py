@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.types import Device
 
-from .linear4 import _plain_tensors
+from .params4 import plain_tensors
 
 E = TypeVar("E", bound="FrozenEmbedding")
 
@@ -30,7 +30,7 @@ class FrozenEmbedding(nn.Embedding):
         raise NotImplementedError
 
     def forward(self, input: Tensor) -> Tensor:
-        with _plain_tensors():
+        with plain_tensors():
             rows = self._decode(input, torch.float32 if self.dtype is torch.float64 else self.dtype)
         if rows is None:
             if not input.is_meta:

@@ -1,8 +1,6 @@
 """Linear layers with 4-bit weights."""
 
 import warnings
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -14,13 +12,9 @@ from ..functional.matmul4 import linear_4bit
 from ..ops.checks import FLOATS, check_choice, check_device
 from ..sharding import in_process_group
 from .module4 import Module4bit
-from .params4 import Params4bit
+from .params4 import Params4bit, plain_tensors
 
 _CASTABLE = (*FLOATS, torch.float64)
-# Without this, reading any attribute of a `Params4bit` runs its `__torch_function__`, for microseconds each.
-_plain_tensors: Callable[[], AbstractContextManager[object]] = getattr(
-    torch._C, "DisableTorchFunctionSubclass", nullcontext
-)
 
 
 class Linear4bit(Module4bit, nn.Linear):
@@ -87,7 +81,7 @@ class Linear4bit(Module4bit, nn.Linear):
         if dtype is not input_dtype:
             check_choice("The input's dtype", input_dtype, _CASTABLE)
             x = x.to(dtype)
-        with _plain_tensors():
+        with plain_tensors():
             # Offloading libraries move `weight.data` and know nothing of the state.
             if state.absmax.device != weight.device and not weight.is_meta:
                 state.to(weight.device)

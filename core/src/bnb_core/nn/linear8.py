@@ -15,7 +15,7 @@ from ..ops.checks import FLOATS
 from ..ops.int8 import int8_dequantize
 from ..sharding import in_process_group, is_sharded
 from .int8_params import Int8Params, apply_to_module, hold_codes, quantize_weight, restore_class
-from .linear4 import _plain_tensors
+from .params4 import plain_tensors
 
 
 def maybe_rearrange_weight(
@@ -118,7 +118,7 @@ class Linear8bitLt(torch.nn.Linear):
             weight, bias = self._parameters["weight"], self._parameters["bias"]
         except KeyError:  # FSDP and parametrizations make them plain attributes
             weight, bias = self.weight, self.bias
-        with _plain_tensors():
+        with plain_tensors():
             if is_compiling():
                 return matmul(x, weight, None, self._passing_state(weight), 0.0, bias)
             state = self.state

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, SupportsIndex
 
 import torch
@@ -17,6 +18,10 @@ from .moves import device_of_kind, named_device
 
 _SPLITS = (torch.chunk, torch.split)
 _CASTS = (Tensor.half, Tensor.bfloat16, Tensor.float, Tensor.double)
+# Without this, reading any attribute of a quantized weight runs its `__torch_function__`, for microseconds each.
+plain_tensors: Callable[[], AbstractContextManager[object]] = getattr(
+    torch._C, "DisableTorchFunctionSubclass", nullcontext
+)
 
 
 def _from_state(*path: str) -> property:

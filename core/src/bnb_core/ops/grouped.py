@@ -14,6 +14,7 @@ from .checks import FLOATS, check_choice, checked, checked_packed, checked_scale
 from .four_bit import decode, plain_absmax
 from .library import operator
 from .matmul4 import linear
+from .prepared import key_of, recall, remember
 
 
 def check_stack(shape: Sequence[int], blocksize: int) -> None:
@@ -97,12 +98,20 @@ def grouped_gemm_4bit(
 
     The arguments from `blocksize` on are a `Scales`.
     """
+    A, gpu = A.contiguous(), None if transposed else gpu_for(A)
+    operands = B, absmax, codes, book, offset, starts
+    # `starts` is new at every step, but the allocator soon gives it the same addresses again.
+    key = key_of(gpu, A, operands, quant_type, blocksize, group, *shapeB) if gpu else ()
+    if product := recall(key):
+        return product(A)
+
     scales = Scales(blocksize, absmax, codes, book, offset, group)
     packed, starts, scales = _check(A, B, shapeB, starts, quant_type, transposed, scales)
-    A, (_, n, k) = A.detach().contiguous(), shapeB
-    gpu = None if transposed else gpu_for(A)
+    _, n, k = shapeB
     if gpu and (product := matmul4.prepare(gpu, A, packed, scales, n, k, quant_type, None, starts=starts)):
+        remember(key, product, operands)
         return product(A)
+    A = A.detach()
     out = A.new_empty((A.shape[0], k if transposed else n))
     for rows, weight, own_scales in _experts(packed, scales, starts, A.shape[0]):
         if transposed:

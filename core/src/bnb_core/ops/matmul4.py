@@ -13,12 +13,10 @@ from ..scales import Scales
 from .checks import FLOATS, check_choice, check_out, checked, checked_packed, checked_scales
 from .four_bit import plain_absmax
 from .library import PLAIN_DISPATCH, fake_out, needs_dispatcher, operator
+from .prepared import key_of, recall, remember
 
 # The second-level block size of 4-bit states, which `gemm_4bit` takes for granted.
 NESTED_BLOCKSIZE = 256
-# Checking and planning take longer than a small product does, so calls that have passed are remembered.
-_prepared: dict[tuple[object, ...], matmul4.Product] = {}
-_MOST_PREPARED = 8192
 
 
 def check_shapes(x: Tensor, shape: Sequence[int]) -> None:
@@ -59,23 +57,17 @@ def _product(
         packed, scales, bias = _check(x, packed, scales, shape, quant_type, bias)
         return reference.linear_4bit(x, packed, scales, shape[0], shape[1], quant_type, bias, book)
 
-    # Everything that the checks and the launch depend on. An address also tells a tensor's device.
     blocksize, absmax, codes, scale_book, offset, group = scales
     operands = packed, absmax, codes, scale_book, offset, bias, book
-    facts = [t if t is None else (t.data_ptr(), t.numel(), t.dtype, t.is_contiguous()) for t in operands]
-    key = gpu, x.shape, x.dtype, x.data_ptr() % 16, quant_type, blocksize, group, *shape, *facts
-    if product := _prepared.get(key):
+    key = key_of(gpu, x, operands, quant_type, blocksize, group, *shape)
+    if product := recall(key):
         return product(x)
 
     packed, scales, bias = _check(x, packed, scales, shape, quant_type, bias)
     arguments = gpu, x, packed, scales, shape[0], shape[1], quant_type, bias
     if not (product := matmul4.prepare(*arguments, book)):
         return matmul4.by_gemm(*arguments)
-    # A strided operand was copied, and the copy does not last.
-    if all(tensor is None or tensor.is_contiguous() for tensor in operands):
-        if len(_prepared) >= _MOST_PREPARED:
-            _prepared.clear()
-        _prepared[key] = product
+    remember(key, product, operands)
     return product(x)
 
 

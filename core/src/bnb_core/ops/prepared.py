@@ -1,0 +1,26 @@
+"""Remembers 4-bit products that have passed their checks, since checking and planning outlast a small one."""
+
+from torch import Tensor
+
+from ..cuda.gpu import Gpu
+from ..cuda.matmul4 import Product
+
+_MOST_KEPT = 8192
+_products: dict[tuple[object, ...], Product] = {}
+
+
+def key_of(gpu: Gpu, x: Tensor, operands: tuple[Tensor | None, ...], *settings: object) -> tuple[object, ...]:
+    """Everything that the checks and the launch depend on, for a contiguous `x`. An address also tells the device."""
+    facts = [t if t is None else (t.data_ptr(), t.numel(), t.dtype, t.is_contiguous()) for t in operands]
+    return gpu, x.shape, x.dtype, x.data_ptr() % 16, *settings, *facts
+
+
+recall = _products.get
+
+
+def remember(key: tuple[object, ...], product: Product, operands: tuple[Tensor | None, ...]) -> None:
+    # A strided operand was copied for this call, and the copy does not last.
+    if all(tensor is None or tensor.is_contiguous() for tensor in operands):
+        if len(_products) >= _MOST_KEPT:
+            _products.clear()
+        _products[key] = product
