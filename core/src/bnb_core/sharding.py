@@ -17,6 +17,25 @@ def is_sharded(tensor: object) -> bool:
     return hasattr(tensor, "device_mesh")
 
 
+def check_gathers_intact(storage: torch.dtype, device_type: str) -> None:
+    """Refuse to shard packed data whose bits `fully_shard` would change.
+
+    It gathers through `_foreach_copy_`, which on CUDA may widen 16-bit floats and so turn all NaNs into the same one.
+    About one word in a thousand of a packed weight reads as a NaN.
+    """
+    if storage not in (torch.float16, torch.bfloat16):
+        return
+    nans = torch.tensor([0x7FFE, -2], dtype=torch.int16, device=device_type)
+    copied = torch.empty_like(nans)
+    torch._foreach_copy_([copied.view(storage)], [nans.view(storage)])
+    if not torch.equal(copied, nans):
+        raise ValueError(
+            f"fully_shard would corrupt a weight packed as {storage}, because this torch's copy on {device_type} "
+            "changes the bits of NaNs. Quantize with quant_storage=torch.uint8, or, if this torch cannot shard "
+            "integers, with torch.float32 and no param_dtype"
+        )
+
+
 def layout(tensor: Any) -> Hashable:
     """What tensors that are spread alike have in common."""
     return (tensor.device_mesh, tensor.placements) if is_sharded(tensor) else None

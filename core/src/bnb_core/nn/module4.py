@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from ..functional.quant_state import QuantState
 from ..functional.stored_state import PACKED_KEY
-from ..sharding import in_process_group, is_sharded
+from ..sharding import check_gathers_intact, in_process_group, is_sharded
 from .params4 import Params4bit
 from .saved4 import copy_in_place, padded_settings
 
@@ -64,14 +65,28 @@ class Module4bit(nn.Module):
         if weight.is_floating_point() and weight.dtype is not self.quant_storage:
             raise ValueError(
                 f"The weight was packed as {self.quant_storage} and has been cast to {weight.dtype}, which destroys "
-                f"it. If FSDP's mixed precision did that, quantize with quant_storage={weight.dtype}"
+                f"it. If FSDP's mixed precision did that, leave its param_dtype unset, or quantize with a storage "
+                f"that it does not cast: torch.uint8 for fully_shard, {weight.dtype} for FullyShardedDataParallel"
             )
         return self.quant_state
 
-    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        super().register_parameter(name, param)
-        if name == "weight" and isinstance(param, Params4bit) and param.quant_state is not None:
-            self.quant_state, self.quant_storage = param.quant_state, param.dtype
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            sharding = is_sharded(value)
+            packed = self._parameters.get("weight") if sharding else value
+            if isinstance(packed, Params4bit) and packed.quant_state is not None:
+                if sharding:
+                    check_gathers_intact(packed.dtype, value.device_mesh.device_type)
+                self.quant_state, self.quant_storage = packed.quant_state, packed.dtype
+        super().__setattr__(name, value)
+
+    def _fqn_modifiers(self) -> dict[str, str]:
+        """torch.distributed.checkpoint reaches every key by getattr. This says where to look for `weight.*`."""
+        return {"weight": "_unsharded"}
+
+    @property
+    def _unsharded(self) -> SimpleNamespace:
+        return SimpleNamespace(weight=Params4bit(quant_state=self._weight_state()))
 
     def _state_beside_weight(self) -> QuantState | None:
         """The state to compute with, or None while the weight is not quantized yet."""
@@ -150,9 +165,6 @@ class Module4bit(nn.Module):
         if in_process_group():
             key = f"{PACKED_KEY}{state.quant_type}"
             saved[key] = padded_settings(saved[key], weight.dtype)
-            if not isinstance(weight, Params4bit):
-                # torch.distributed.checkpoint reaches every key by getattr.
-                vars(weight).update({name: saved[name] for name in saved if name != key}, quant_state=state)
         return {f"{prefix}weight.{name}": tensor for name, tensor in saved.items()}
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -227,7 +239,6 @@ class Module4bit(nn.Module):
             )
         state = QuantState.from_dict(statistics, (data if assign else weight).device)
         self._check_shape(state)
-        vars(weight).pop("quant_state", None)
         if assign:
             self.weight, self.quant_state = nn.Parameter(data, requires_grad=False), state
         elif current is None or not copy_in_place(weight, current, data, state):

@@ -162,7 +162,7 @@ class Optimizer8bit(torch.optim.Optimizer):
         with self.register_state_dict_post_hook(pack, prepend=True):
             return super().state_dict()
 
-    def _conform(self, p: Tensor, state: Config) -> Config:
+    def _conform(self, position: tuple[int, int], p: Tensor, state: Config) -> Config:
         """A flat saved state as `update_step` needs it. Raises `ValueError` if it cannot be."""
         return state
 
@@ -179,10 +179,12 @@ class Optimizer8bit(torch.optim.Optimizer):
             if [len(g["params"]) for g in saved["param_groups"]] != [len(g["params"]) for g in self.param_groups]:
                 return None  # torch refuses it
             rest = dict(saved["state"])
-            for key, p in dict(zip(_saved_ids(saved), self._positions().values(), strict=True)).items():
+            for key, (position, p) in dict(zip(_saved_ids(saved), self._positions().items(), strict=True)).items():
                 if rest.get(key):
+                    # torch.distributed.checkpoint puts what is not a tensor, such as `step`, under the key as text.
+                    as_text = rest.pop(str(key), {}) if isinstance(key, int) else {}
                     try:
-                        rest[key] = state = self._conform(p, flatten(rest[key]))
+                        rest[key] = state = self._conform(position, p, flatten(rest[key]) | as_text)
                     except ValueError as error:
                         raise ValueError(f"Cannot load the optimizer state of parameter {key}: {error}") from None
                     own = {name: state.pop(name) for name in TENSOR_KEYS if isinstance(state.get(name), Tensor)}

@@ -20,6 +20,7 @@ from ..sharding import is_sharded, layout, local, shard_like, sum_over_shards
 from .base import ARGS_DEFAULTS, MockArgs, Optimizer8bit
 from .checkpoint import TENSOR_KEYS, conform
 from .manager import Config
+from .moments import as_moments, from_moments, has_moments, is_flattened
 from .options import EXTRA_DEFAULTS, check_options, parse_betas, settings_from, uses_8bit
 from .resharding import has_runs, joined_state, local_state
 from .step_counts import refuse_capture
@@ -84,9 +85,14 @@ class RuleOptimizer(Optimizer8bit):
 
     def _saved(self, p: Tensor, state: Config) -> Config:
         # Sharded state is not nested, since torch's tools are to reshard it.
-        return joined_state(state, self._rule, p) if state and is_sharded(p) else super()._saved(p, state)
+        if state and is_sharded(p):
+            return joined_state(state, self._rule, p)
+        return as_moments(state, self._rule) if state and is_flattened(p) else super()._saved(p, state)
 
-    def _conform(self, p: Tensor, state: Config) -> Config:
+    def _conform(self, position: tuple[int, int], p: Tensor, state: Config) -> Config:
+        if has_moments(state):
+            books = self._books(self.get_config(*position, self.param_groups[position[0]]), p)
+            return conform(from_moments(state, self._rule, p, books), self._rule, local(p).shape)
         if is_sharded(p) or has_runs(state, self._rule):
             return local_state(state, self._rule, p)
         if self._replaces("init_state"):
@@ -97,15 +103,20 @@ class RuleOptimizer(Optimizer8bit):
             shape = state["state1"].shape[self._rule.states == 3 :]
         return conform(state, self._rule, shape)
 
+    def _books(self, config: Config, p: Tensor) -> list[Tensor]:
+        """The code books of new state, of which 32-bit state has none."""
+        eight_bit = uses_8bit(config) and p.numel() >= config["min_8bit_size"]
+        return [self.name2qmap["dynamic"], self.name2qmap["udynamic"]] if eight_bit else []
+
     @torch.no_grad()
     def init_state(self, group: Config, p: Tensor, gindex: int, pindex: int) -> None:
         """Give `p` zero state. Its bit width stays as it is chosen here."""
         config = self.get_config(gindex, pindex, group)
-        eight_bit = uses_8bit(config) and p.numel() >= config["min_8bit_size"]
-        forms = self._rule.state_layout(local(p).shape, eight_bit)
+        books = self._books(config, p)
+        forms = self._rule.state_layout(local(p).shape, bool(books))
         state: Config = {key: self._storage.empty(p, key, *form).zero_() for key, form in forms.items()}
-        for key, name in zip(self._rule.book_keys, ("dynamic", "udynamic") if eight_bit else (), strict=False):
-            state[key] = self._storage.copy(p, key, self.name2qmap[name])
+        for key, book in zip(self._rule.book_keys, books, strict=False):
+            state[key] = self._storage.copy(p, key, book)
         if config["max_unorm"] > 0:
             state["unorm_vec"] = _new_unorm(p)
         self.state[p].update(step=0, **state)
@@ -138,7 +149,7 @@ class RuleOptimizer(Optimizer8bit):
             _run(update, states)
 
     def _batches(self, gindex: int, group: Config, grads: Mapping[int, Tensor]) -> Iterator[_Members]:
-        """A group's parameters, split by device, storage, sharding and overrides. Host time matters, hence the `map`s."""
+        """A group's parameters, split by device, storage, sharding and overrides. The `map`s save host time."""
         pindices = list(grads)
         params = list(map(group["params"].__getitem__, pindices))
         states = list(map(self.state.__getitem__, params))

@@ -103,7 +103,7 @@ def local_state(saved: Mapping[str, Any], rule: Rule, param: Tensor) -> dict[str
             scales, run = _local_scales(state[name], halves, runs.get(name, STATE_BLOCKSIZE), param)
             book, count = state[f"qmap{number}"].to(codes.device), math.prod(halves)
             rows = [tensor.reshape(count, tensor.numel() // count).to(codes.device) for tensor in (codes, scales)]
-            parts = [_into_blocks(*pair, run, book) for pair in zip(*rows, strict=True)]
+            parts = [_into_blocks(half, its_scales, run, book) for half, its_scales in zip(*rows, strict=True)]
             new_codes, absmax = (torch.stack(column) for column in zip(*parts, strict=True))
             state[key], state[name] = new_codes.view(codes.shape), absmax if halves else absmax[0]
     return state
