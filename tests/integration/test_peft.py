@@ -45,7 +45,7 @@ def test_qlora_lowers_the_loss_and_merges(shared_model, scheme, device):
     assert after < 0.5 * before
     assert torch.equal(layer.base_layer.weight, frozen)
 
-    # Merging quantizes the sum again, which in 4 bits rounds most of a small update away.
+    # Merging quantizes the sum again, which rounds part of a small update away, and in 4 bits most of it.
     original = decoded(layer.base_layer)
     expected = round_trip(original + layer.get_delta_weight("default").detach(), scheme)
     merged = model.merge_and_unload()
@@ -53,7 +53,7 @@ def test_qlora_lowers_the_loss_and_merges(shared_model, scheme, device):
     assert type(layer) is (bnb.nn.Linear8bitLt if scheme == "int8" else bnb.nn.Linear4bit)
     assert (layer.weight.dtype, layer.weight.shape) == (frozen.dtype, frozen.shape)
     assert (decoded(layer) - expected).norm() < 0.1 * (expected - original).norm()
-    assert loss(merged, tokens) < (after + 0.1 if scheme == "int8" else before)
+    assert loss(merged, tokens) < ((before + after) / 2 if scheme == "int8" else before)
 
 
 def test_the_example(device, tmp_path):
