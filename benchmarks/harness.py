@@ -25,7 +25,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     result.add_argument(
         "--upstream",
         metavar="DIR",
-        help="compare with the bitsandbytes in DIR (pip install --no-deps --target DIR bitsandbytes==0.50.2)",
+        help="compare with the bitsandbytes in DIR (pip install --no-deps --target DIR bitsandbytes===0.50.2)",
     )
     result.add_argument("--worker", help=argparse.SUPPRESS)
     return result

@@ -1,19 +1,35 @@
 """Operands for testing the 4-bit products, with their results in float64."""
 
+import copy
 from typing import NamedTuple
 
 import torch
 
 from bnb_core import functional as F
 from bnb_core.cuda import matmul4
+from bnb_core.plugins.table.matmul4 import HOPPER, PORTABLE
 from bnb_core.reference import four_bit
 
 # Relative error against float64. For bfloat16 this is about bitsandbytes' worst.
 TOLERANCE = {torch.bfloat16: 4e-3, torch.float16: 6e-4, torch.float32: 2e-6}
+ROUTES = ["best", "portable", "general"]
+RTX_SHARED_BYTES = 99 * 1024
+
+
+def routed(gpu, route):
+    """The GPU as it is, as an RTX card would be served, or as one before sm_80 would."""
+    if route == "best":
+        return gpu
+    lesser = copy.copy(gpu)
+    lesser.families -= {HOPPER} if route == "portable" else {HOPPER, PORTABLE}
+    lesser.starts_early = False
+    lesser.shared_per_block = min(gpu.shared_per_block, RTX_SHARED_BYTES)
+    lesser.shared_per_multiprocessor = lesser.shared_per_block + 1024
+    return lesser
 
 
 class Product(NamedTuple):
-    """The arguments of `matmul4.linear_4bit`."""
+    """The arguments of `matmul4.prepare`."""
 
     x: torch.Tensor
     packed: torch.Tensor
@@ -24,7 +40,8 @@ class Product(NamedTuple):
     bias: torch.Tensor | None
 
     def run(self, gpu):
-        return matmul4.linear_4bit(gpu, *self)
+        prepared = matmul4.prepare(gpu, *self)
+        return prepared(self.x) if prepared else matmul4.by_gemm(gpu, *self)
 
     def exact(self):
         weight = torch.empty(self.n, self.k, device="cuda")

@@ -75,10 +75,12 @@ def test_unaligned_operands(route, m):
 
 
 @pytest.mark.parametrize("m", [1, 20, 70])
-def test_explicit_book(route, m):
+def test_explicit_book_and_output(route, m):
     case = product(m, 256, 512, quant_type="fp4")
     book = torch.tensor(FOUR_BIT_TYPES["fp4"].values, device="cuda")
-    case.check(matmul4.linear_4bit(route, *case._replace(quant_type="nf4"), book))
+    out = case.x.new_full((m, 256), math.nan)
+    matmul4.prepare(route, *case._replace(quant_type="nf4"), book)(case.x, out)
+    case.check(out)
 
 
 @pytest.mark.parametrize("k", [640, 576, 77])

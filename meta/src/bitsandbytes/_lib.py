@@ -62,8 +62,8 @@ def _product(
     vector, weight = view("x", x, k, dtype, device), view("packed", packed, (n * k + 1) // 2, torch.uint8, device)
     # An explicit book replaces the type's values, so any type will do.
     arguments = vector, weight, _scales(absmax, n * k, blocksize, device), n, k, "nf4", None, book
-    if gpu := gpu_for(result):
-        return lambda: result.copy_(matmul4.linear_4bit(gpu, *arguments))
+    if (gpu := gpu_for(result)) and (product := matmul4.prepare(gpu, *arguments)):
+        return (lambda: result.copy_(product(vector))) if out % 8 else partial(product, vector, result)
     return lambda: result.copy_(four_bit.linear_4bit(*arguments))
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -24,11 +24,16 @@ _MOST_GENERAL_TOKENS = 8
 # The dequantized copy is made this many weights at a time.
 _STRIP = 1 << 28
 
-# A prepared product. It holds addresses, not tensors, so it is right for as long as the same weights lie
-# there, and for any contiguous input with the shape, dtype and alignment of the one it was prepared for.
-Product = Callable[[Tensor], Tensor]
 # The kernel arguments from `m` to `experts`.
 _Weights = tuple[int, int, int, int, int, int, int, int, int, bytes, int, int, int]
+
+
+class Product(Protocol):
+    """A prepared product. It holds addresses, not tensors, so it is right for as long as the same weights lie
+    there, and for any contiguous input with the shape, dtype and alignment of the one it was prepared for."""
+
+    def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        """`out` must be contiguous and 8-byte aligned."""
 
 
 def limits_of(gpu: Gpu) -> Limits:
@@ -69,7 +74,7 @@ def prepare(
     """
     shape, m = (*x.shape[:-1], n), math.prod(x.shape[:-1])
     if not m * n:
-        return lambda x: x.new_empty(shape)
+        return lambda x, out=None: x.new_empty(shape)
     dtype, packed_at = TYPE_NAMES[x.dtype], packed.data_ptr()
     bias_at, book_at, starts_at = (0 if tensor is None else tensor.data_ptr() for tensor in (bias, book, starts))
     experts = 1 if starts is None else starts.numel() + 1
@@ -84,8 +89,8 @@ def prepare(
     grid = ceil_div(n, GENERAL_THREADS // 32) * _token_tiles(m, tokens, experts), 1, 1
     launch = gpu.kernel(f"matmul4_general_{dtype}_{tokens}")
 
-    def general(x: Tensor) -> Tensor:
-        out = x.new_empty(shape)
+    def general(x: Tensor, out: Tensor | None = None) -> Tensor:
+        out = x.new_empty(shape) if out is None else out
         launch(grid, GENERAL_THREADS, 0, x.data_ptr(), packed_at, bias_at, out.data_ptr(), *weights)
         return out
 
@@ -112,8 +117,8 @@ def _tiled(
     def locate(x: Tensor) -> int | bytes:
         return planes(device, x.data_ptr(), m, 2 * k, 128, *box) if mapped else x.data_ptr()
 
-    def whole(x: Tensor) -> Tensor:
-        out = x.new_empty(shape)
+    def whole(x: Tensor, out: Tensor | None = None) -> Tensor:
+        out = x.new_empty(shape) if out is None else out
         multiply(*launch, locate(x), operand, bias, out.data_ptr(), 0, *constants, early=early)
         return out
 
@@ -121,29 +126,14 @@ def _tiled(
         return whole
     add, add_grid = gpu.kernel(f"sum_partials_{dtype}"), (ceil_div(m * n, 4 * SUM_THREADS), 1, 1)
 
-    def split(x: Tensor) -> Tensor:
-        out, partials = x.new_empty(shape), x.new_empty(splits * m * n, dtype=torch.float32)
+    def split(x: Tensor, out: Tensor | None = None) -> Tensor:
+        out = x.new_empty(shape) if out is None else out
+        partials = x.new_empty(splits * m * n, dtype=torch.float32)
         multiply(*launch, locate(x), operand, 0, 0, partials.data_ptr(), *constants, early=early)
         add(add_grid, SUM_THREADS, 0, partials.data_ptr(), bias, out.data_ptr(), splits, m * n, n, early=early)
         return out
 
     return split
-
-
-def linear_4bit(
-    gpu: Gpu,
-    x: Tensor,
-    packed: Tensor,
-    scales: Scales,
-    n: int,
-    k: int,
-    quant_type: str,
-    bias: Tensor | None,
-    book: Tensor | None = None,
-) -> Tensor:
-    """x @ W.T + bias, by the fastest way."""
-    product = prepare(gpu, x, packed, scales, n, k, quant_type, bias, book)
-    return product(x) if product else by_gemm(gpu, x, packed, scales, n, k, quant_type, bias)
 
 
 @torch.no_grad()
