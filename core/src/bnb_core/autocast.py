@@ -11,7 +11,7 @@ _KINDS = frozenset(filter(torch.amp.is_autocast_available, ("cpu", "cuda", "hpu"
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     """The dtype in which autocast would multiply `tensor`, or None while it is off."""
-    kind = tensor.device.type
+    kind = "cuda" if tensor.is_cuda else tensor.device.type  # the first is several times quicker
     return torch.get_autocast_dtype(kind) if kind in _KINDS and torch.is_autocast_enabled(kind) else None
 
 
