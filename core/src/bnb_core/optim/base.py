@@ -180,7 +180,7 @@ class Optimizer8bit(torch.optim.Optimizer):
                 return None  # torch refuses it
             rest = dict(saved["state"])
             for key, (position, p) in dict(zip(_saved_ids(saved), self._positions().items(), strict=True)).items():
-                if rest.get(key):
+                if rest.get(key, {}) != {}:
                     # torch.distributed.checkpoint puts what is not a tensor, such as `step`, under the key as text.
                     as_text = rest.pop(str(key), {}) if isinstance(key, int) else {}
                     try:

@@ -1,7 +1,8 @@
 """One parameter's state as it is saved, and what must hold when it is loaded."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from numbers import Real
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -24,6 +25,8 @@ def nest(state: Mapping[str, Any]) -> dict[str, Any]:
 
 def flatten(saved: Mapping[str, Any]) -> dict[str, Any]:
     """Takes the nested layout or the older flat one."""
+    if not isinstance(saved, Mapping) or not isinstance(saved.get(_NESTED, {}), Mapping):
+        raise ValueError("it is not a dictionary of tensors; the file is damaged")
     return {**{key: value for key, value in saved.items() if key != _NESTED}, **saved.get(_NESTED, {})}
 
 
@@ -68,7 +71,12 @@ def conform(state: Mapping[str, Any], rule: Rule, shape: Sequence[int]) -> dict[
             )
         if key in BOOK_KEYS and not (found.diff() >= 0).all():
             raise ValueError(f"its {key} does not ascend, as a code book must; the file is damaged")
-    state["step"] = int(state["step"])
-    if state["step"] < 0:
-        raise ValueError(f"its step is {state['step']}; the file is damaged")
+    state["step"] = _whole_step(state["step"])
     return state
+
+
+def _whole_step(saved: object) -> int:
+    step = saved.item() if isinstance(saved, Tensor) and saved.numel() == 1 else saved
+    if not (isinstance(step, Real) and 0 <= (count := cast(float, step)) < 2**31 - 1 and count == int(count)):
+        raise ValueError(f"its step is {describe(step)}; the file is damaged")
+    return int(count)

@@ -22,6 +22,10 @@ class Image:
     size: int
     crc32: int
 
+    def __post_init__(self) -> None:
+        if not all(type(value) is int for value in vars(self).values()):
+            raise TypeError(f"{self} must hold whole numbers")
+
 
 def check_codec(codec: str) -> None:
     """Raise `Unusable` if this Python lacks the standard module that a library was compressed with."""

@@ -13,6 +13,7 @@ from .errors import Cause, Unusable
 from .library import Image
 from .support import Support, targets_of
 from .table import KERNELS
+from .versions import parse
 
 MANIFEST_FILE = "manifest.json"
 
@@ -61,6 +62,8 @@ class Manifest:
                     Cause.STALE, f"it was built from other sources than the core ({min(changed)[0]} differs)"
                 )
             support = Support(**{**fields["support"], "archs": tuple(fields["support"]["archs"])})
+            for version in support.toolkit, support.lowest_driver_cuda:
+                parse(version)  # raises here, and not later in the middle of a choice
             images = {
                 target: {family: Image(**image) for family, image in fields["images"][target].items()}
                 for target in map(str, targets_of(support.archs))
