@@ -1,5 +1,6 @@
 """4-bit and blockwise quantization, against the format's definition."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -95,12 +96,32 @@ def test_a_non_finite_value_spoils_only_its_block(device, quantize, dequantize, 
 
 
 @pytest.mark.parametrize("bad", [float("nan"), float("inf")])
-def test_with_nested_scales_it_spoils_only_its_group_of_blocks(device, bad):
+def test_with_nested_scales_it_spoils_its_block_or_on_a_gpu_its_group(device, bad):
     x = torch.randn(3, 256 * 64, device=device)
     x[1, 9] = bad
     y = F.dequantize_4bit(*F.quantize_nf4(x, compress_statistics=True))
-    assert y[1, 9].isnan()
-    assert (y[::2] - x[::2]).norm() < 0.1 * x[::2].norm()
+    assert y[1, : 64 if device == "cpu" else None].isnan().all()
+    assert y.isfinite().sum() == x.numel() - (64 if device == "cpu" else 256 * 64)
+    assert (y - x)[y.isfinite()].norm() < 0.1 * x[y.isfinite()].norm()
+
+
+def test_a_spoilt_block_stays_alone_in_a_checkpoint(device):
+    x = torch.randn(300, 64)
+    x[7, 9] = torch.inf
+    packed, state = F.quantize_nf4(x, compress_statistics=True)
+    packed, loaded = packed.to(device), F.QuantState.from_dict(state.as_dict(packed=True), device)
+    y = F.matmul_4bit(torch.randn(1, 64).to(device, torch.bfloat16), packed, loaded)
+    assert (~y.isfinite()).nonzero().tolist() == [[0, 7]]
+    assert F.quantize_nf4(x[8:], compress_statistics=True)[1].state2.code.isfinite().all()
+
+
+@pytest.mark.parametrize(("quantize", "dequantize"), FORMATS)
+@pytest.mark.parametrize("blocksize", [np.int64(128), 128.0], ids=["numpy", "float"])
+def test_block_sizes_of_other_types_can_be_saved(device, quantize, dequantize, blocksize):
+    x = torch.randn(300, device=device)
+    codes, state = quantize(x, blocksize=blocksize)
+    loaded = F.QuantState.from_dict(state.as_dict(packed=True), device)
+    assert torch.equal(dequantize(codes, loaded), dequantize(*quantize(x, blocksize=128)))
 
 
 @pytest.mark.parametrize("quant_type", QUANT_TYPES)

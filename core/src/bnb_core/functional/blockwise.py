@@ -5,9 +5,13 @@ from torch import Tensor
 
 from ..codebooks import shared_book
 from ..ops import blockwise as ops
-from ..ops.checks import checked
+from ..ops.checks import checked, whole_blocksize
 from ..ops.four_bit import plain_absmax
+from ..ops.library import needs_dispatcher
 from .quant_state import QuantState
+
+# The signed book's entry just below zero, which it can best do without.
+_SPARE_CODE = 126
 
 
 def deliver(*results: tuple[str, Tensor, Tensor | None]) -> list[Tensor]:
@@ -20,7 +24,16 @@ def deliver(*results: tuple[str, Tensor, Tensor | None]) -> list[Tensor]:
 
 def nest(state: QuantState, blocksize: int, book: Tensor) -> None:
     """Quantize a state's scales in their turn."""
-    state.absmax, absmax, state.offset = ops.quantize_centred(state.absmax, book, blocksize)
+    scales = state.absmax
+    # A scale that is not finite spoils its whole group, unless the book gives it an entry. Only a CPU can tell
+    # without waiting whether there is one.
+    if scales.is_cpu and not needs_dispatcher(scales) and not scales.isfinite().all():
+        codes, absmax, state.offset = ops.quantize_centred(scales.nan_to_num(0.0, 0.0, 0.0), book, blocksize)
+        codes[codes == _SPARE_CODE] = _SPARE_CODE + 1
+        state.absmax, book = codes.masked_fill_(~scales.isfinite(), _SPARE_CODE), book.clone()
+        book[_SPARE_CODE] = torch.nan
+    else:
+        state.absmax, absmax, state.offset = ops.quantize_centred(scales, book, blocksize)
     state.state2 = QuantState(absmax, code=book, blocksize=blocksize, dtype=torch.float32)
     state.nested = True
 
@@ -41,7 +54,7 @@ def quantize_blockwise(
 
     `out` and `absmax`, if given, receive the indices and the float32 scales. `nested` quantizes the scales too.
     """
-    book = _book(code, A.device)
+    book, blocksize = _book(code, A.device), whole_blocksize(blocksize)
     codes, scales = ops.quantize_blockwise(A.detach() if A.requires_grad else A, book, blocksize)
     if out is not None or absmax is not None:
         codes, scales = deliver(("out", codes, out), ("absmax", scales, absmax))
@@ -64,7 +77,8 @@ def dequantize_blockwise(
     if quant_state is None:
         if absmax is None or nested:
             raise ValueError("dequantize_blockwise needs quant_state, or absmax if the scales are not nested")
-        quant_state = QuantState(absmax, code=code, blocksize=blocksize, dtype=None if out is None else out.dtype)
+        dtype = None if out is None else out.dtype
+        quant_state = QuantState(absmax, code=code, blocksize=whole_blocksize(blocksize), dtype=dtype)
     scales = quant_state.scales()
     book = _book(quant_state.code, A.device)
     arguments = A, plain_absmax(scales), book, scales.blocksize, quant_state.dtype or torch.float32

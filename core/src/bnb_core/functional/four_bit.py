@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ..codebooks import shared_book
 from ..ops import four_bit as ops
+from ..ops.checks import whole_blocksize
 from ..ops.matmul4 import NESTED_BLOCKSIZE
 from .blockwise import deliver, nest
 from .quant_state import QuantState
@@ -26,8 +27,7 @@ def quantize_4bit(
     `out` and `absmax`, if given, receive the packed data and the float32 scales.
     `compress_statistics` then quantizes the scales to 8 bits.
     """
-    if blocksize is None:
-        blocksize = DEFAULT_BLOCKSIZE
+    blocksize = DEFAULT_BLOCKSIZE if blocksize is None else whole_blocksize(blocksize)
     packed, scales = ops.quantize_4bit(A.detach() if A.requires_grad else A, blocksize, quant_type, quant_storage)
     if out is not None or absmax is not None:
         packed, scales = deliver(("out", packed, out), ("absmax", scales, absmax))
@@ -53,7 +53,7 @@ def dequantize_4bit(
     if quant_state is None:
         if absmax is None or out is None:
             raise ValueError("dequantize_4bit needs quant_state, or else both absmax and out")
-        blocksize = DEFAULT_BLOCKSIZE if blocksize is None else blocksize
+        blocksize = DEFAULT_BLOCKSIZE if blocksize is None else whole_blocksize(blocksize)
         quant_state = QuantState(absmax, out.shape, None, blocksize, quant_type, out.dtype)
     shape, quant_type = quant_state.four_bit_layout()
     packed = A.detach()  # a plain tensor, whose attributes are quick to read

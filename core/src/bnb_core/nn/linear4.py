@@ -36,6 +36,7 @@ class Linear4bit(Module4bit, nn.Linear):
         quant_storage: torch.dtype = torch.uint8,
         device: Device = None,
     ) -> None:
+        check_choice("compute_dtype", compute_dtype, (None, *FLOATS))
         super().__init__(input_features, output_features, bias, device)
         self.weight = Params4bit(
             self.weight.data,

@@ -17,6 +17,8 @@ from ..sharding import in_process_group, is_sharded
 from .int8_params import Int8Params, apply_to_module, hold_codes, quantize_weight, restore_class
 from .params4 import plain_tensors
 
+_ABSENT = object()
+
 
 def maybe_rearrange_weight(
     state_dict: dict[str, Any],
@@ -182,7 +184,7 @@ class Linear8bitLt(torch.nn.Linear):
                 )
                 raise ValueError(f"SCB must hold one floating-point scale for each of {rows} rows, but has {found}")
             scales = scales.detach().float()
-        if value is None:
+        if value is _ABSENT:
             return None, scales
         if not isinstance(value, Tensor) or value.shape != weight.shape:
             found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
@@ -218,7 +220,7 @@ class Linear8bitLt(torch.nn.Linear):
         weight = self._own_weight()
         try:
             value, scales = self._fit_checkpoint(
-                state_dict.get(f"{prefix}weight"), state_dict.pop(f"{prefix}SCB", None)
+                state_dict.get(f"{prefix}weight", _ABSENT), state_dict.pop(f"{prefix}SCB", None)
             )
         except ValueError as error:
             error_msgs.append(f"{prefix}{error}")

@@ -188,7 +188,7 @@ class Module4bit(nn.Module):
         # A meta module has nowhere to copy to, so it takes the saved tensors themselves.
         assign = self.weight.is_meta or local_metadata.get("assign_to_params_buffers", False)
         local_metadata = {**local_metadata, "assign_to_params_buffers": assign}
-        if data is None:
+        if not isinstance(data, Tensor):  # torch reports it
             missing_keys += [name for name in self._statistics(prefix) if name not in statistics]
         elif statistics or self._weight_state() is not None or not data.is_floating_point():
             try:

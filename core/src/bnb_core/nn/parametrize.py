@@ -140,6 +140,8 @@ def _load(
 
 def _load_one(chain: Any, data: Tensor, statistics: Mapping[str, Any], assign: bool) -> None:
     """Load packed data with its statistics, or floating-point data, which is quantized as the present value was."""
+    if not isinstance(data, Tensor):
+        raise ValueError(f"it must be a tensor, but it is a {type(data).__name__}")
     original, current = chain.original, chain[0].quant_state
     assign = assign or original.is_meta
     device = data.device if assign else original.device

@@ -28,6 +28,22 @@ def check_device(name: str, tensor: Tensor, device: torch.device) -> None:
         )
 
 
+def check_memory(name: str, tensor: Tensor) -> None:
+    """Refuse a tensor that only wraps others, or whose storage was released, as sharding and offloading do."""
+    if not tensor.data_ptr() and tensor.numel() and not tensor.is_meta:
+        raise RuntimeError(
+            f"{name}, a {type(tensor).__name__}, has no memory of its own; pass the plain tensor that holds its data"
+        )
+
+
+def whole_blocksize(blocksize: int) -> int:
+    """Python's own int for a block size that may be NumPy's or a float, which neither JSON nor a launch takes."""
+    if isinstance(blocksize, int):
+        return blocksize
+    check_choice("blocksize", blocksize, BLOCK_SIZES)
+    return int(blocksize)
+
+
 def element_count(name: str, shape: Sequence[int]) -> int:
     """The number of elements in a stated shape."""
     if min(shape, default=0) < 0:

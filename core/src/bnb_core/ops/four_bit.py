@@ -15,6 +15,7 @@ from .checks import (
     BLOCK_SIZES,
     FLOATS,
     check_choice,
+    check_memory,
     check_out,
     checked_packed,
     checked_scales,
@@ -69,6 +70,7 @@ def _check_decode(
 
 
 def _decode(packed: Tensor, scales: Scales, quant_type: str, out: Tensor) -> Tensor:
+    check_memory("The packed tensor", packed)
     if gpu := gpu_for(packed):
         codec.dequantize_4bit(gpu, packed, scales, quant_type, out)
     else:

@@ -13,7 +13,7 @@ from ..cuda.gpu import gpu_for
 from ..four_bit_types import FOUR_BIT_TYPES
 from ..reference import gather as reference
 from ..scales import Scales
-from .checks import FLOATS, check_choice, checked, checked_packed, checked_scales, element_count
+from .checks import FLOATS, check_choice, check_memory, checked, checked_packed, checked_scales, element_count
 from .library import operator
 
 
@@ -54,6 +54,7 @@ def gather_4bit(
     check_choice("quant_type", quant_type, FOUR_BIT_TYPES)
     count, device, n = element_count("shape", shape), rows.device, shape[0]
     packed = checked_packed(A, count, device)
+    check_memory("The table", packed)
     scales = checked_scales(Scales(blocksize, absmax, codes, book, offset, group), count, device)
     if not out.numel():
         return out
@@ -73,6 +74,7 @@ def gather_int8(rows: Tensor, A: Tensor, stats: Tensor, dtype: torch.dtype) -> T
     out = _new_result(rows, A.shape, dtype)
     device, n = rows.device, A.shape[0]
     codes = checked("The table", A, torch.int8, A.numel(), device)
+    check_memory("The table", codes)
     scales = checked("The table's scales (SCB)", stats, torch.float32, n, device)
     if not out.numel():
         return out

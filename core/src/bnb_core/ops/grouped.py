@@ -10,7 +10,7 @@ from ..cuda import matmul4
 from ..cuda.gpu import gpu_for
 from ..four_bit_types import FOUR_BIT_TYPES
 from ..scales import Scales
-from .checks import FLOATS, check_choice, checked, checked_packed, checked_scales, element_count
+from .checks import FLOATS, check_choice, check_memory, checked, checked_packed, checked_scales, element_count
 from .four_bit import decode, plain_absmax
 from .library import operator
 from .matmul4 import linear
@@ -107,6 +107,7 @@ def grouped_gemm_4bit(
 
     scales = Scales(blocksize, absmax, codes, book, offset, group)
     packed, starts, scales = _check(A, B, shapeB, starts, quant_type, transposed, scales)
+    check_memory("The packed tensor", packed)
     _, n, k = shapeB
     if gpu and (product := matmul4.prepare(gpu, A, packed, scales, n, k, quant_type, None, starts=starts)):
         remember(key, product, operands)

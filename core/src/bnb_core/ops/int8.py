@@ -9,7 +9,7 @@ from ..cuda import int8 as kernels
 from ..cuda.gpu import gpu_for
 from ..cuda.int8 import OutlierList as OutlierList
 from ..reference import int8 as reference
-from .checks import FLOATS, check_choice, check_device, check_out, checked, contiguous_output
+from .checks import FLOATS, check_choice, check_device, check_memory, check_out, checked, contiguous_output
 from .library import operator
 
 # Kernels number rows in 32 bits, and each of 32 lanes sums its share of a row in int32.
@@ -40,6 +40,7 @@ def _checked_weight(weight: Tensor, width: int, device: torch.device) -> Tensor:
             f"but it has shape {tuple(shape)} and dtype {weight.dtype}"
         )
     check_device("The weight", weight, device)
+    check_memory("The weight", weight)
     return weight.contiguous()
 
 
@@ -112,6 +113,7 @@ def int8_dequantize(A: Tensor, stats: Tensor, dtype: torch.dtype) -> Tensor:
     """Decode rows in float32 and round once to `dtype`."""
     m, k = _matrix_shape("A", A, (torch.int8,))
     check_choice("dtype", dtype, FLOATS)
+    check_memory("A", A)
     codes, scales = A.contiguous(), _checked_scales("stats", stats, m, A.device)
     if (gpu := gpu_for(A)) and m and k:
         return kernels.dequantize_rows(gpu, codes, scales, m, k, dtype)

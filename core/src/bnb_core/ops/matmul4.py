@@ -10,7 +10,7 @@ from ..cuda.gpu import gpu_for
 from ..four_bit_types import FOUR_BIT_TYPES
 from ..reference import four_bit as reference
 from ..scales import Scales
-from .checks import FLOATS, check_choice, check_out, checked, checked_packed, checked_scales
+from .checks import FLOATS, check_choice, check_memory, check_out, checked, checked_packed, checked_scales
 from .four_bit import plain_absmax
 from .library import PLAIN_DISPATCH, fake_out, needs_dispatcher, operator
 from .prepared import key_of, recall, remember
@@ -55,6 +55,7 @@ def _product(
     x, gpu = x.contiguous(), gpu_for(x)
     if gpu is None:
         packed, scales, bias = _check(x, packed, scales, shape, quant_type, bias)
+        check_memory("The packed tensor", packed)
         return reference.linear_4bit(x, packed, scales, shape[0], shape[1], quant_type, bias, book)
 
     blocksize, absmax, codes, scale_book, offset, group = scales
@@ -64,6 +65,7 @@ def _product(
         return product(x)
 
     packed, scales, bias = _check(x, packed, scales, shape, quant_type, bias)
+    check_memory("The packed tensor", packed)
     arguments = gpu, x, packed, scales, shape[0], shape[1], quant_type, bias
     if not (product := matmul4.prepare(*arguments, book)):
         return matmul4.by_gemm(*arguments)

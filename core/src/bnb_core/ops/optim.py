@@ -11,9 +11,9 @@ from ..cuda.gpu import gpu_for
 from ..cuda.optim import Plan, fingerprint
 from ..optimizer_step import RULES, Batch, Rule, Settings
 from ..reference import optim as reference
-from .checks import check_choice
+from .checks import check_choice, check_memory
 from .library import operator
-from .optim_checks import check_batch, check_dense, check_memory, check_settings, check_steps
+from .optim_checks import check_batch, check_dense, check_settings, check_steps
 
 _VERSIONS_TAKE_LISTS = torch.__version__ >= "2.5"
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..codebooks import BOOK_SIZE
 from ..optimizer_step import Batch, Settings
-from .checks import FLOATS, check_choice, check_device, checked
+from .checks import FLOATS, check_choice, check_device, check_memory, checked
 
 _layout = attrgetter("layout")
 
@@ -34,14 +34,6 @@ def check_steps(steps: Sequence[int]) -> None:
     for step in set(steps):
         if not 1 <= step < 2**31:
             raise ValueError(f"Steps count from 1 to 2**31 - 1, but one is {step}")
-
-
-def check_memory(name: str, tensor: Tensor) -> None:
-    """Refuse a tensor that only wraps others, or whose storage was released."""
-    if tensor.numel() and not tensor.is_meta and not tensor.data_ptr():
-        raise RuntimeError(
-            f"{name}, a {type(tensor).__name__}, has no memory of its own; pass the plain tensor that holds its data"
-        )
 
 
 def _check_buffer(name: str, tensor: Tensor, dtype: torch.dtype, length: int, device: torch.device) -> None:
