@@ -2,13 +2,15 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV ?= .venv
 DIST ?= dist
+# The oldest and the newest release of torch that the project claims.
+TORCH_RELEASES := 2.4.0 2.14.1
 
 PY := $(VENV)/bin/python
 PACKAGES := $(patsubst %/pyproject.toml,%,$(wildcard core/pyproject.toml meta/pyproject.toml))
 PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 WHEELS := $(addprefix wheel-,$(notdir $(PACKAGES) $(PLUGINS)))
 
-.PHONY: demo test lint wheels install clean $(WHEELS)
+.PHONY: demo test test-cpu test-torches sanitize lint wheels list-wheels list-torches install clean $(WHEELS)
 
 demo: install
 	$(PY) -m bnb_core doctor
@@ -16,6 +18,23 @@ demo: install
 
 test: lint install
 	$(PY) -m pytest $(PYTEST_ARGS)
+
+# The tests that need neither a GPU nor a compiled plugin.
+test-cpu: $(VENV)/.dev
+	$(PY) -m pytest -m 'not gpu and not wheels' $(PYTEST_ARGS)
+
+test-torches: $(addprefix test-torch-,$(TORCH_RELEASES))
+
+# Each release has an environment of its own. To get torch without NVIDIA's libraries, which take gigabytes,
+# set PIP_EXTRA_INDEX_URL to PyTorch's index of CPU builds.
+test-torch-%:
+	$(MAKE) test-cpu VENV=build/torch-$* TORCH=torch==$*
+
+# Needs a GPU and the CUDA toolkit's compute-sanitizer. The caching allocator would hide an overrun inside its blocks.
+SANITIZE = PYTHONPATH=tests PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1
+sanitize: install
+	$(SANITIZE) --tool memcheck --padding 256 $(PY) tests/robustness/every_kernel.py
+	$(SANITIZE) --tool racecheck $(PY) tests/robustness/every_kernel.py
 
 lint: $(VENV)/.dev
 	$(PY) -m ruff check .
@@ -26,6 +45,13 @@ wheels: $(WHEELS)
 
 $(WHEELS): wheel-%: $(VENV)/.build
 	$(PY) -m build --wheel --outdir $(DIST) $(filter $* plugins/$*,$(PACKAGES) $(PLUGINS))
+
+# What the workflow makes its matrices from.
+list-wheels:
+	@echo $(WHEELS:wheel-%=%)
+
+list-torches:
+	@echo $(TORCH_RELEASES)
 
 # The plugin is rebuilt every time, which the build cache makes quick, so that it never lags behind the kernels.
 install: $(VENV)/.dev

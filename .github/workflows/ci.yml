@@ -1,0 +1,77 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  list:
+    runs-on: ubuntu-latest
+    outputs:
+      wheels: ${{ steps.list.outputs.wheels }}
+      torches: ${{ steps.list.outputs.torches }}
+    steps:
+      - uses: actions/checkout@v4
+      - id: list
+        name: Ask make for the folders of plugins/ and the releases of torch
+        run: |
+          for list in wheels torches; do
+            echo "$list=$(make --silent "list-$list" | jq --raw-input --compact-output 'split(" ")')" >> "$GITHUB_OUTPUT"
+          done
+
+  test:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: make test
+        env:
+          PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+
+  torch:
+    needs: list
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        torch: ${{ fromJSON(needs.list.outputs.torches) }}
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: make test-torch-${{ matrix.torch }}
+        env:
+          PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+
+  wheel:
+    needs: list
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        wheel: ${{ fromJSON(needs.list.outputs.wheels) }}
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: make wheel-${{ matrix.wheel }}
+      - uses: actions/upload-artifact@v4
+        with:
+          name: wheel-${{ matrix.wheel }}
+          path: dist/*.whl
+          if-no-files-found: error
