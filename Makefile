@@ -4,6 +4,8 @@ VENV ?= .venv
 DIST ?= dist
 # The oldest and the newest release of torch that the project claims.
 TORCH_RELEASES := 2.4.0 2.14.1
+# Later releases of transformers do not import their models under this torch.
+PINS := $(if $(filter torch==2.4.%,$(TORCH)),transformers==5.0.0)
 
 PY := $(VENV)/bin/python
 PACKAGES := $(patsubst %/pyproject.toml,%,$(wildcard core/pyproject.toml meta/pyproject.toml))
@@ -66,5 +68,5 @@ $(VENV)/.build:
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.build requirements-dev.txt $(addsuffix /pyproject.toml,$(PACKAGES))
-	$(PY) -m pip install '$(TORCH)' -r requirements-dev.txt $(addprefix --editable ./,$(PACKAGES))
+	$(PY) -m pip install '$(TORCH)' $(PINS) -r requirements-dev.txt $(addprefix --editable ./,$(PACKAGES))
 	touch $@

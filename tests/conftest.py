@@ -3,8 +3,13 @@ from pathlib import Path
 import pytest
 import torch
 
+# These import `fully_shard`, which is public from torch 2.6.
+collect_ignore = ["distributed"] if torch.__version__ < "2.6" else []
+
 
 def pytest_runtest_setup(item):
+    if (mark := item.get_closest_marker("torch_since")) and torch.__version__ < mark.args[0]:
+        pytest.skip(f"needs torch {mark.args[0]}")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
 

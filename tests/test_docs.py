@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+from bnb_core.nn.torch_versions import COMPILES_LAYERS
+
 ROOT = Path(__file__).parents[1]
 PAGES = sorted(page for pattern in ("*.md", "docs/**/*.md", "core/*.md", "meta/*.md") for page in ROOT.glob(pattern))
 _BLOCK = re.compile(r"^ *```(?:python|py|pycon)\b(?P<mark>.*)\n(?P<code>(?s:.*?))^ *```", re.MULTILINE)
@@ -35,6 +37,8 @@ def cases():
 
 @pytest.mark.parametrize(("page", "with_gpu"), list(cases()))
 def test_examples_run(page, with_gpu, tmp_path, monkeypatch):
+    if not COMPILES_LAYERS and any("fullgraph=True" in code for _, code in blocks(page)):
+        pytest.skip("this torch cannot compile the layers whole")
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
     for mark, code in blocks(page):

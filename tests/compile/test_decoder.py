@@ -6,6 +6,8 @@ from transformers import LlamaConfig, LlamaForCausalLM, StaticCache
 
 import bnb_core
 
+pytestmark = pytest.mark.torch_since("2.8")
+
 CONFIG = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "num_hidden_layers": 3}
 
 

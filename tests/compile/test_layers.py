@@ -9,6 +9,8 @@ from torch.utils.checkpoint import checkpoint
 
 from compile.blocks import EMBEDDINGS, KINDS, WIDTH, assert_agree, block, output_and_gradients, rows
 
+pytestmark = pytest.mark.torch_since("2.8")
+
 FROZEN = ["nf4", "int8"]
 
 

@@ -99,6 +99,7 @@ def test_a_forward_decodes_once_and_keeps_nothing():
     assert torch.equal(x.grad, expected)
 
 
+@pytest.mark.torch_since("2.6")
 def test_compiles_whole():
     layer, x = torch.nn.Linear(64, 8), torch.randn(2, 64)
     replace_parameter_4bit(layer, "weight")

@@ -117,6 +117,7 @@ def test_tied_to_an_output_layer(device, bits):
     assert head.weight is table.weight
 
 
+@pytest.mark.torch_since("2.8")
 def test_compiles_whole(make):
     layer = make(N, K).to("cpu")
     compiled = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)

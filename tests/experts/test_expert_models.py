@@ -104,6 +104,7 @@ def test_loads_into_a_model_on_the_meta_device():
     assert torch.equal(empty(x), block(x))
 
 
+@pytest.mark.torch_since("2.8")
 def test_compiles_whole(device):
     block = quantized(build("mixtral").model.layers[0].mlp.to(device))
     compiled = torch.compile(block, fullgraph=True, dynamic=True, backend="aot_eager")

@@ -49,6 +49,7 @@ def test_meta_tensors_beyond_2_31_elements():
 
 
 @pytest.mark.parametrize("storage", [torch.uint8, torch.bfloat16])
+@pytest.mark.torch_since("2.8")
 def test_layer_compiles_whole(storage):
     layer = LinearNF4(64, 8, quant_storage=storage).to("cpu")
     compiled = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)

@@ -353,6 +353,7 @@ def test_a_trainable_weight_learns_and_evaluation_sees_the_last_step(device):
 
 @pytest.mark.parametrize("has_fp16_weights", [False, True])
 @pytest.mark.parametrize("checkpointed", [False, True], ids=["plain", "checkpointed"])
+@pytest.mark.torch_since("2.8")
 def test_forward_and_backward_compile_into_one_graph(checkpointed, has_fp16_weights):
     layer = make_layer(has_fp16_weights=has_fp16_weights)
 

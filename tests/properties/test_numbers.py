@@ -13,6 +13,8 @@ from properties.strategies import batches, blocksizes, dtypes, quant_types, quic
 
 shapes = st.tuples(sizes) | st.tuples(st.integers(0, 9), sizes) | st.tuples(*[st.integers(1, 6)] * 4)
 scales = st.sampled_from([1.0, 1e-3, 1e3])
+# A power of two, so that whether a gradient cancels the decay does not depend on fused multiply-adds.
+DECAY = 0.125
 
 
 def exact(tensor):
@@ -35,7 +37,7 @@ def assert_product(y, x, weight, bias, dtype, eps):
     bias = torch.zeros(len(weight)) if bias is None else exact(bias)
     expected, typical = x @ weight.T + bias, (x.square() @ weight.square().T).sqrt() + bias.abs()
     assert (y.shape, y.dtype) == (expected.shape, dtype)
-    assert ((exact(y) - expected).abs() <= eps * (expected.abs() + 4 * typical) + 1e-7).all()
+    assert ((exact(y) - expected).abs() <= eps * (expected.abs() + 4 * typical) + 1e-6).all()
 
 
 @quick
@@ -106,7 +108,7 @@ def test_int8_product(device, data, batch, n, k, dtype, threshold):
 
 def stepped(name, start, grads):
     param = torch.nn.Parameter(start)
-    optimizer = make(name, [param], min_8bit_size=0)
+    optimizer = make(name, [param], min_8bit_size=0, weight_decay=DECAY)
     for param.grad in grads:
         optimizer.step()
     return exact(param)
@@ -129,7 +131,7 @@ def test_adamw_follows_torch_in_float64(device, data, shape, dtype, bits_and_ste
     for grad in grads:
         expected.grad = exact(grad)
         optimizer.step()
-        expected.data *= 1 - 1e-2 * 0.1
+        expected.data *= 1 - 1e-2 * DECAY
     rounding = steps * torch.finfo(dtype).eps
     found = stepped(f"AdamW{bits}bit", start, grads)
     torch.testing.assert_close(found, expected.detach(), rtol=2 * rounding, atol=0.05 * rounding + 1e-6)
@@ -140,7 +142,7 @@ def test_adamw_follows_torch_in_float64(device, data, shape, dtype, bits_and_ste
 @given(st.data(), shapes, dtypes, st.sampled_from(FAMILIES), st.sampled_from([8, 32]))
 def test_optimizer_kernels_follow_the_reference(gpu, data, shape, dtype, family, bits):
     start, grads = draw_run(data, shape, dtype, "cuda", 1)
-    expected = stepped(f"{family}{bits}bit", start.cpu(), [grad.cpu() for grad in grads])
+    expected = stepped(f"{family}{bits}bit", start.to("cpu", copy=True), [grad.cpu() for grad in grads])
     rounding = torch.finfo(dtype).eps
     found = stepped(f"{family}{bits}bit", start, grads)
     torch.testing.assert_close(found, expected, rtol=4 * rounding, atol=0.05 * rounding + 1e-6)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from bnb_core import nn
+from bnb_core.nn import torch_versions
 
 LAYERS = [
     pytest.param(lambda: nn.LinearNF4(192, 24, bias=False), id="4-bit"),
@@ -62,3 +63,19 @@ def test_a_layer_loads_unpacked_state_keys(device):
     layer.load_state_dict({"weight": source.weight.data, "bias": source.bias.data, **statistics})
     x = input_for(layer, device)
     assert torch.equal(layer(x), source(x))
+
+
+@pytest.mark.parametrize("build", LAYERS)
+def test_every_torch_compiles_a_model_that_holds_one(build):
+    torch.compiler.reset()
+    model = torch.nn.Sequential(build().to("cpu"), torch.nn.GELU())
+    x = input_for(model[0], "cpu")
+    torch.testing.assert_close(torch.compile(model, backend="aot_eager")(x), model(x))
+
+
+@pytest.mark.parametrize("build", LAYERS)
+def test_layers_need_no_private_constructor(build, monkeypatch):
+    monkeypatch.setattr(torch_versions, "Tensor", object)
+    layer = build().to("cpu")
+    assert layer.weight.is_leaf
+    assert layer(input_for(layer, "cpu")).isfinite().all()

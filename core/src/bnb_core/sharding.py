@@ -23,7 +23,7 @@ def check_gathers_intact(storage: torch.dtype, device_type: str) -> None:
     It gathers through `_foreach_copy_`, which on CUDA may widen 16-bit floats and so turn all NaNs into the same one.
     About one word in a thousand of a packed weight reads as a NaN.
     """
-    if storage not in (torch.float16, torch.bfloat16):
+    if storage not in (torch.float16, torch.bfloat16) or not hasattr(torch, "_foreach_copy_"):
         return
     nans = torch.tensor([0x7FFE, -2], dtype=torch.int16, device=device_type)
     copied = torch.empty_like(nans)

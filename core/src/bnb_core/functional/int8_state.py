@@ -5,6 +5,7 @@ import warnings
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from ..ops.int8 import OutlierList
 
@@ -17,7 +18,8 @@ class _Columns:
         return stored.columns() if isinstance(stored, OutlierList) else stored
 
     def __set__(self, state: object, columns: Tensor | OutlierList | None) -> None:
-        vars(state)["idx"] = columns
+        if not is_compiling():  # compiled calls record none, and torch 2.8 cannot trace `vars`
+            vars(state)["idx"] = columns
 
 
 @dataclasses.dataclass

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ..functional.grouped import grouped_matmul_4bit
 from .module4 import Module4bit
 from .params4 import Params4bit, plain_tensors
+from .torch_versions import compiled_if_possible
 
 
 class GroupedLinear4bit(Module4bit):
@@ -28,6 +29,7 @@ class GroupedLinear4bit(Module4bit):
     def weight_shape(self) -> tuple[int, ...]:
         return self.num_experts, self.out_features, self.in_features
 
+    @compiled_if_possible
     def forward(self, x: Tensor, experts: Tensor, starts: Tensor) -> Tensor:
         """Row i of `x` goes through layer `experts[i]`. These ascend, and `starts` is as for `grouped_matmul_4bit`."""
         with plain_tensors():

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.types import Device
 
 from .params4 import plain_tensors
+from .torch_versions import compiled_if_possible
 
 E = TypeVar("E", bound="FrozenEmbedding")
 
@@ -29,6 +30,7 @@ class FrozenEmbedding(nn.Embedding):
         """These rows of the table, or None if it is not quantized yet."""
         raise NotImplementedError
 
+    @compiled_if_possible
     def forward(self, input: Tensor) -> Tensor:
         with plain_tensors():
             rows = self._decode(input, torch.float32 if self.dtype is torch.float64 else self.dtype)

@@ -11,6 +11,7 @@ from torch.nn import Parameter
 
 from ..functional.int8 import int8_vectorwise_quant
 from .module4 import _keeping_bits
+from .torch_versions import new_parameter
 
 
 def quantize_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -52,7 +53,7 @@ class Int8Params(Parameter):
         **kwargs: Any,
     ) -> Int8Params:
         data = torch.empty(0) if data is None else data.detach()
-        self = Tensor._make_subclass(cls, data, requires_grad and data.is_floating_point())
+        self = new_parameter(cls, data, requires_grad and data.is_floating_point())
         self.CB = CB
         self.SCB = SCB
         self.has_fp16_weights = has_fp16_weights

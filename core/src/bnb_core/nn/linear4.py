@@ -13,6 +13,7 @@ from ..ops.checks import FLOATS, check_choice, check_device
 from ..sharding import in_process_group
 from .module4 import Module4bit
 from .params4 import Params4bit, plain_tensors
+from .torch_versions import compiled_if_possible
 
 _CASTABLE = (*FLOATS, torch.float64)
 
@@ -59,6 +60,7 @@ class Linear4bit(Module4bit, nn.Linear):
         if x.dtype in (torch.float32, torch.bfloat16):
             self.compute_dtype = x.dtype
 
+    @compiled_if_possible
     def forward(self, x: Tensor) -> Tensor:
         weight: Tensor | None
         bias: Tensor | None

@@ -16,6 +16,7 @@ from ..ops.int8 import int8_dequantize
 from ..sharding import in_process_group, is_sharded
 from .int8_params import Int8Params, apply_to_module, hold_codes, quantize_weight, restore_class
 from .params4 import plain_tensors
+from .torch_versions import compiled_if_possible
 
 _ABSENT = object()
 
@@ -114,6 +115,7 @@ class Linear8bitLt(torch.nn.Linear):
                 hold_codes(weight, *quantize_weight(weight))
         self._refresh_state()
 
+    @compiled_if_possible
     def forward(self, x: Tensor) -> Tensor:
         weight: Any
         try:  # ten times quicker than `Module.__getattr__`

@@ -88,9 +88,12 @@ def _register(module: nn.Module, name: str, packed: Tensor, state: QuantState) -
         module.register_forward_pre_hook(_start_keeping)
         # Activation checkpointing ends a recomputation by raising.
         module.register_forward_hook(_stop_keeping, always_call=True)
-        # Their public twins came after torch 2.4.
-        module._register_state_dict_hook(_save)
-        module._register_load_state_dict_pre_hook(_load, with_module=True)
+        if hasattr(module, "register_state_dict_post_hook"):
+            module.register_state_dict_post_hook(_save)
+            module.register_load_state_dict_pre_hook(_load)
+        else:  # torch 2.4
+            module._register_state_dict_hook(_save)
+            module._register_load_state_dict_pre_hook(_load, with_module=True)
     setattr(module, name, _frozen(packed, state))
     parametrize.register_parametrization(module, name, Bnb4bitParametrization(state), unsafe=True)
 

@@ -15,6 +15,7 @@ from ..functional.four_bit import DEFAULT_BLOCKSIZE, quantize_4bit
 from ..functional.quant_state import QuantState
 from ..ops.checks import checked_packed, element_count
 from .moves import device_of_kind, named_device
+from .torch_versions import new_parameter
 
 _SPLITS = (torch.chunk, torch.split)
 _CASTS = (Tensor.half, Tensor.bfloat16, Tensor.float, Tensor.double)
@@ -73,7 +74,7 @@ class Params4bit(nn.Parameter):
         **kwargs: Any,
     ) -> Params4bit:
         data = torch.empty(0) if data is None else data.detach()
-        self = Tensor._make_subclass(cls, data, requires_grad)
+        self = new_parameter(cls, data, requires_grad)
         self.blocksize = DEFAULT_BLOCKSIZE if blocksize is None else blocksize
         self.compress_statistics = compress_statistics
         self.quant_type = quant_type
