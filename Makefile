@@ -4,8 +4,8 @@ VENV ?= .venv
 DIST ?= dist
 # The oldest and the newest release of torch that the project claims.
 TORCH_RELEASES := 2.4.0 2.14.1
-# Later releases of transformers do not import their models under this torch.
-PINS := $(if $(filter torch==2.4.%,$(TORCH)),transformers==5.0.0)
+# Later releases of these do not run under torch 2.4.
+PINS := $(if $(filter torch==2.4.%,$(TORCH)),transformers==4.57.6 diffusers==0.35.2 peft==0.17.1)
 
 PY := $(VENV)/bin/python
 PACKAGES := $(patsubst %/pyproject.toml,%,$(wildcard core/pyproject.toml meta/pyproject.toml))

@@ -12,6 +12,8 @@ import bnb_core
 from bnb_core import functional as F
 from bnb_core.nn import Experts4bit, Linear4bit
 
+pytest.importorskip("transformers", minversion="5.1")
+
 SMALL = {
     "vocab_size": 96,
     "hidden_size": 128,
@@ -135,6 +137,12 @@ def test_skip_and_eight_bits_leave_the_experts():
     with pytest.warns(UserWarning, match="they need bits=4"):
         model = quantized(build("mixtral"), bits=8)
     assert model.model.layers[0].mlp.experts.gate_up_proj.dtype is torch.float32
+
+
+def test_experts_that_do_not_describe_their_gating_are_left_with_a_warning():
+    experts = torch.nn.ParameterDict({name: torch.randn(2, 64, 64) for name in ("gate_up_proj", "down_proj")})
+    with pytest.warns(UserWarning, match="'0', stay unquantized"):
+        assert quantized(torch.nn.Sequential(experts))[0] is experts
 
 
 def test_nothing_changes_if_experts_do_not_hold_whole_blocks():

@@ -30,6 +30,7 @@ def train(name, device, folder, resume=None):
 
 
 @pytest.mark.parametrize(("name", "kind"), OPTIMIZERS)
+@pytest.mark.torch_since("2.6")  # Trainer refuses to resume under an older one
 def test_trains_and_resumes_exactly(name, kind, device, tmp_path):
     unbroken = train(name, device, tmp_path / "unbroken")
     losses = [entry["loss"] for entry in unbroken.state.log_history if "loss" in entry]

@@ -57,6 +57,15 @@ def test_a_compute_dtype_that_cannot_work_is_refused_at_once(dtype):
         nn.LinearNF4(192, 24, compute_dtype=dtype)
 
 
+@pytest.mark.parametrize("threshold", [0.0, 6.0])
+def test_bfloat16_near_1e5_through_an_int8_layer(device, threshold):
+    dense, x = torch.nn.Linear(192, 24), (1e5 * torch.randn(3, 192)).bfloat16()
+    layer = nn.Linear8bitLt(192, 24, has_fp16_weights=False, threshold=threshold)
+    layer.load_state_dict(dense.state_dict())
+    expected = dense(x.float())
+    assert (layer.to(device)(x.to(device)).cpu() - expected).norm() < 0.02 * expected.norm()
+
+
 def test_a_layer_loads_unpacked_state_keys(device):
     source, layer = (nn.LinearNF4(192, 24).to(device) for _ in range(2))
     statistics = {f"weight.{key}": value for key, value in source.weight.quant_state.as_dict().items()}

@@ -46,12 +46,15 @@ def dense_stack(experts: nn.Module, name: str) -> Tensor:
     return stack.mT if experts.is_transposed else stack
 
 
-def _is_fused_experts(module: nn.Module) -> bool:
-    """transformers gives these attributes to the modules whose `forward` it lets other implementations replace."""
+def _holds_stacks(module: nn.Module) -> bool:
     stacks = [module._parameters.get(name) for name in expert_projections(module)]
+    return all(type(stack) is nn.Parameter and stack.ndim == 3 for stack in stacks)
+
+
+def _is_replaceable(module: nn.Module) -> bool:
+    """transformers gives these attributes to the modules whose `forward` it lets other implementations replace."""
     return (
         all(hasattr(module, name) for name in ("_apply_gate", "has_gate", "is_transposed"))
-        and all(type(stack) is nn.Parameter and stack.ndim == 3 for stack in stacks)
         and not getattr(module, "_is_expert_parallel", False)
         and "forward" not in vars(module)
     )
@@ -61,9 +64,16 @@ def find_experts(model: nn.Module, skip: list[str]) -> list[list[str]]:
     """For each module of fused experts to quantize, all its names."""
     names: dict[nn.Module, list[str]] = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
-        if _is_fused_experts(module):
+        if _holds_stacks(module):
             names[module].append(name)
-    return [group for group in names.values() if not any(_matches(name, p) for name in group for p in skip)]
+    wanted = {each: group for each, group in names.items() if not any(_matches(n, p) for n in group for p in skip)}
+    if unknown := [group[0] for module, group in wanted.items() if not _is_replaceable(module)]:
+        warnings.warn(
+            f"Fused experts, such as {unknown[0]!r}, stay unquantized: they are wrapped, expert-parallel, or from a "
+            "transformers too old to describe their gating. Upgrade it, or name them in skip to silence this.",
+            stacklevel=3,
+        )
+    return [group for module, group in wanted.items() if _is_replaceable(module)]
 
 
 def _matches(name: str, pattern: str) -> bool:
