@@ -10,7 +10,8 @@ from integration.causal_lm import SCHEMES
 @pytest.mark.parametrize(("scheme", "error"), [("nested", 0.1), ("int8", 0.02)])
 @torch.no_grad()
 def test_quantize_save_reload_and_dequantize(scheme, error, device, tmp_path, monkeypatch):
-    diffusers = pytest.importorskip("diffusers")
+    # diffusers 0.35, which torch 2.4 is tested with, refuses to place an int8 model on a CPU.
+    diffusers = pytest.importorskip("diffusers", minversion="0.36" if scheme == "int8" else None)
     if device == "cpu":
         # diffusers refuses to start without a GPU, whichever bitsandbytes it finds.
         for name in "BnB4BitDiffusersQuantizer", "BnB8BitDiffusersQuantizer":
