@@ -8,15 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.types import Device
 
+from .moves import dtype_after
 from .params4 import plain_tensors
 from .torch_versions import compiled_if_possible
 
 E = TypeVar("E", bound="FrozenEmbedding")
-
-
-def dtype_after(convert: Callable[[Tensor], Tensor], dtype: torch.dtype) -> torch.dtype:
-    """What one of `nn.Module`'s conversions makes of a floating-point dtype."""
-    return convert(torch.empty(0, dtype=dtype, device="cpu")).dtype
 
 
 class FrozenEmbedding(nn.Embedding):

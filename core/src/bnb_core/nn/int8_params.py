@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Parameter
+from torch.types import Device
 
 from ..functional.int8 import int8_vectorwise_quant
-from .module4 import _keeping_bits
+from .moves import device_of_kind, keeping_bits, named_device
 from .torch_versions import new_parameter
 
 
@@ -22,14 +23,6 @@ def quantize_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
         weight = torch.where(rounded.isinf(), weight.float(), rounded)
     codes, scales, _ = int8_vectorwise_quant(weight)
     return codes, scales
-
-
-def _named_device(*args: Any, **kwargs: Any) -> torch.device | None:
-    """The device that these arguments of `Tensor.to` name."""
-    target = args[0] if args else kwargs.get("device", kwargs.get("other"))
-    if target is None or isinstance(target, torch.dtype):
-        return None
-    return target.device if isinstance(target, Tensor) else torch.device(target)
 
 
 class Int8Params(Parameter):
@@ -94,7 +87,7 @@ class Int8Params(Parameter):
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
         """Move the weight, quantizing it first if that is due."""
-        device = _named_device(*args, **kwargs)
+        device = named_device(*args, **kwargs)
         if self.dtype is torch.int8:
             options = {name: kwargs[name] for name in ("non_blocking", "copy") if name in kwargs}
             codes = self.data.to(device, **options)
@@ -112,18 +105,14 @@ class Int8Params(Parameter):
     def cpu(self) -> Any:  # type: ignore[override]
         return self.to("cpu")
 
-    def cuda(self, device: torch.device | str | int | None = None, non_blocking: bool = False) -> Any:  # type: ignore[override]
-        return self.to(_indexed("cuda", device), non_blocking=non_blocking)
+    def cuda(self, device: Device = None, non_blocking: bool = False) -> Any:  # type: ignore[override]
+        return self.to(device_of_kind("cuda", device), non_blocking=non_blocking)
 
-    def xpu(self, device: torch.device | str | int | None = None, non_blocking: bool = False) -> Any:  # type: ignore[override]
-        return self.to(_indexed("xpu", device), non_blocking=non_blocking)
+    def xpu(self, device: Device = None, non_blocking: bool = False) -> Any:  # type: ignore[override]
+        return self.to(device_of_kind("xpu", device), non_blocking=non_blocking)
 
 
 torch.serialization.add_safe_globals([Int8Params])
-
-
-def _indexed(kind: str, device: torch.device | str | int | None) -> torch.device:
-    return torch.device(kind, device) if isinstance(device, int) else torch.device(device or kind)
 
 
 def hold_codes(weight: Int8Params, codes: Tensor, scales: Tensor | None) -> None:
@@ -156,8 +145,8 @@ def apply_to_module(module: torch.nn.Module, convert: Callable[[Tensor], Tensor]
             scales = getattr(converted, "SCB", None)
             return converted.data
         if weight.SCB is not None:
-            scales = _keeping_bits(convert, weight.SCB)
-        return _keeping_bits(convert, weight)
+            scales = keeping_bits(convert, weight.SCB)
+        return keeping_bits(convert, weight)
 
     torch.nn.Module._apply(module, convert_parameter, recurse)
     result = module.get_parameter("weight")

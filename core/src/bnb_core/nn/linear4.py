@@ -12,6 +12,7 @@ from ..functional.matmul4 import linear_4bit
 from ..ops.checks import FLOATS, check_choice, check_device
 from ..sharding import in_process_group
 from .module4 import Module4bit
+from .moves import follow
 from .params4 import Params4bit, plain_tensors
 from .torch_versions import compiled_if_possible
 
@@ -85,9 +86,8 @@ class Linear4bit(Module4bit, nn.Linear):
             check_choice("The input's dtype", input_dtype, _CASTABLE)
             x = x.to(dtype)
         with plain_tensors():
-            # Offloading libraries move `weight.data` and know nothing of the state.
-            if state.absmax.device != weight.device and not weight.is_meta:
-                state.to(weight.device)
+            if state.absmax.device != weight.device:  # saves a call
+                follow(state, weight)
             y = linear_4bit(x, weight, state, bias)
         return y if dtype is input_dtype else y.to(input_dtype)
 
@@ -111,10 +111,7 @@ class Linear4bit(Module4bit, nn.Linear):
         return bias.to(dtype)
 
     def _unquantized_forward(self, x: Tensor) -> Tensor:
-        if not self._is_dense(self.weight):
-            raise ValueError(
-                "The weight is packed but has no quantization state; load the checkpoint's weight.* keys with it"
-            )
+        self._check_dense()
         if not x.is_meta:
             warnings.warn("This Linear4bit is not quantized yet; call .to(device) on it, even on a CPU", stacklevel=4)
         return nn.functional.linear(x, self.weight.to(x.dtype), None if self.bias is None else self.bias.to(x.dtype))

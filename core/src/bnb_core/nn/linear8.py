@@ -12,33 +12,11 @@ from torch.compiler import is_compiling
 from ..functional.int8_matmul import matmul
 from ..functional.int8_state import MatmulLtState
 from ..ops.checks import FLOATS
-from ..ops.int8 import int8_dequantize
 from ..sharding import in_process_group, is_sharded
 from .int8_params import Int8Params, apply_to_module, hold_codes, quantize_weight, restore_class
 from .params4 import plain_tensors
+from .saved8 import ABSENT, fit_checkpoint, maybe_rearrange_weight
 from .torch_versions import compiled_if_possible
-
-_ABSENT = object()
-
-
-def maybe_rearrange_weight(
-    state_dict: dict[str, Any],
-    prefix: str,
-    local_metadata: dict[str, Any],
-    strict: bool,
-    missing_keys: list[str],
-    unexpected_keys: list[str],
-    error_msgs: list[str],
-) -> None:
-    """Take `weight_format` out of a checkpoint, refusing any layout but rows. Old pickles hold this as a load hook."""
-    layout = state_dict.pop(f"{prefix}weight_format", 0)
-    if isinstance(layout, Tensor):
-        layout = 0 if layout.is_meta else layout.squeeze().tolist()
-    if layout not in (0, "row"):
-        raise ValueError(
-            f"{prefix}weight_format is {layout!r}, but only row-major int8 weights (0 or 'row') can be loaded; "
-            "quantize the original model again"
-        )
 
 
 class Linear8bitLt(torch.nn.Linear):
@@ -176,34 +154,6 @@ class Linear8bitLt(torch.nn.Linear):
             destination[f"{prefix}SCB"] = scales if keep_vars else scales.detach()
             destination[f"{prefix}weight_format"] = self.weight_format
 
-    def _fit_checkpoint(self, value: Any, scales: Any) -> tuple[Any, Tensor | None]:
-        """Convert a checkpoint's weight and scales to the form that this layer keeps, or raise `ValueError`."""
-        weight, rows = self.weight, self.weight.shape[0]
-        if scales is not None:
-            if not (isinstance(scales, Tensor) and scales.is_floating_point() and scales.shape == (rows,)):
-                found = (
-                    f"shape {tuple(scales.shape)} and {scales.dtype}" if isinstance(scales, Tensor) else repr(scales)
-                )
-                raise ValueError(f"SCB must hold one floating-point scale for each of {rows} rows, but has {found}")
-            scales = scales.detach().float()
-        if value is _ABSENT:
-            return None, scales
-        if not isinstance(value, Tensor) or value.shape != weight.shape:
-            found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
-            raise ValueError(
-                f"weight: size mismatch; the layer has shape {tuple(weight.shape)}, the checkpoint {found}"
-            )
-        if value.dtype is not torch.int8:
-            if scales is not None or not value.is_floating_point():
-                raise ValueError(f"weight is {value.dtype}, but must be int8 with SCB, or floating-point without")
-            if weight.dtype is torch.int8:
-                return quantize_weight(value if weight.is_meta else value.detach().to(weight.device))
-        elif weight.is_floating_point() and self.state.has_fp16_weights:
-            if scales is None:
-                raise ValueError("SCB is missing, so the int8 weight cannot be decoded for has_fp16_weights=True")
-            return int8_dequantize(value, scales.to(value.device), weight.dtype), None
-        return value, scales
-
     def _load_from_state_dict(
         self,
         state_dict: dict[str, Any],
@@ -220,10 +170,9 @@ class Linear8bitLt(torch.nn.Linear):
         arguments = state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         maybe_rearrange_weight(*arguments)
         weight = self._own_weight()
+        saved = state_dict.get(f"{prefix}weight", ABSENT), state_dict.pop(f"{prefix}SCB", None)
         try:
-            value, scales = self._fit_checkpoint(
-                state_dict.get(f"{prefix}weight", _ABSENT), state_dict.pop(f"{prefix}SCB", None)
-            )
+            value, scales = fit_checkpoint(*saved, weight, self.state.has_fp16_weights)
         except ValueError as error:
             error_msgs.append(f"{prefix}{error}")
             return

@@ -11,20 +11,11 @@ from torch import Tensor, nn
 from ..functional.quant_state import QuantState
 from ..functional.stored_state import PACKED_KEY
 from ..sharding import check_gathers_intact, in_process_group, is_sharded
+from .moves import convert_state, follow, keeping_bits
 from .params4 import Params4bit
 from .saved4 import copy_in_place, padded_settings
 
 M = TypeVar("M", bound="Module4bit")
-
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
-
-
-def _keeping_bits(function: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
-    """Apply one of `nn.Module`'s conversions, except for any change of dtype."""
-    bits = tensor.detach().view(_INTEGERS[tensor.element_size()])
-    result = function(bits)
-    # Only `Module.type` casts integers.
-    return (result if result.dtype is bits.dtype else bits.to(result.device)).view(tensor.dtype)
 
 
 def fix_4bit_weight_quant_state_from_module(module: nn.Module) -> None:
@@ -90,15 +81,18 @@ class Module4bit(nn.Module):
 
     def _state_beside_weight(self) -> QuantState | None:
         """The state to compute with, or None while the weight is not quantized yet."""
-        weight, state = self.weight, self._weight_state()
-        if state is None and not self._is_dense(weight):
+        if (state := self._weight_state()) is None:
+            self._check_dense()
+        else:
+            follow(state, self.weight)
+        return state
+
+    def _check_dense(self) -> None:
+        """A weight that has no state must not be packed."""
+        if not self._is_dense(self.weight):
             raise ValueError(
                 "The weight is packed but has no quantization state; load the checkpoint's weight.* keys with it"
             )
-        # Offloading libraries move `weight.data` and know nothing of the state.
-        if state is not None and state.absmax.device != weight.device and not weight.is_meta:
-            state.to(weight.device)
-        return state
 
     def _adopt(self, weight: Params4bit) -> None:
         """Take on a weight's data and attributes, in the same parameter where torch allows, so that ties hold."""
@@ -139,7 +133,7 @@ class Module4bit(nn.Module):
             return tensor.to(result.device) if tensor is weight and result.dtype is not tensor.dtype else result
 
         super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
-        state.replace_tensors(lambda tensor: _keeping_bits(fn, tensor))
+        convert_state(fn, state)
         return self
 
     @torch.no_grad()
@@ -149,8 +143,8 @@ class Module4bit(nn.Module):
         if weight is None or not (type(weight) is nn.Parameter or isinstance(weight, Params4bit)):
             return False
         if (state := self._weight_state()) is not None:
-            data = _keeping_bits(fn, weight)
-            state.replace_tensors(lambda tensor: _keeping_bits(fn, tensor))
+            data = keeping_bits(fn, weight)
+            convert_state(fn, state)
             self._adopt(Params4bit.from_packed(data, state))
         elif isinstance(weight, Params4bit):
             result = fn(weight)

@@ -1,10 +1,15 @@
-"""Reads the arguments of `Tensor.to` and its relatives, for parameters that quantize when moved."""
+"""Moves and casts, as quantized weights and their modules need them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.types import Device
+
+from ..functional.quant_state import QuantState
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 def named_device(*args: Any, **kwargs: Any) -> torch.device | None:
@@ -18,3 +23,27 @@ def named_device(*args: Any, **kwargs: Any) -> torch.device | None:
 def device_of_kind(kind: str, device: Device) -> torch.device:
     """The device that the argument of `Tensor.cuda` or `Tensor.xpu` names."""
     return torch.device(kind, device) if isinstance(device, int) else torch.device(device or kind)
+
+
+def dtype_after(convert: Callable[[Tensor], Tensor], dtype: torch.dtype) -> torch.dtype:
+    """What one of `nn.Module`'s conversions makes of a floating-point dtype."""
+    return convert(torch.empty(0, dtype=dtype, device="cpu")).dtype
+
+
+def keeping_bits(function: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    """Apply one of `nn.Module`'s conversions, except for any change of dtype."""
+    bits = tensor.detach().view(_INTEGERS[tensor.element_size()])
+    result = function(bits)
+    # Only `Module.type` casts integers.
+    return (result if result.dtype is bits.dtype else bits.to(result.device)).view(tensor.dtype)
+
+
+def convert_state(function: Callable[[Tensor], Tensor], state: QuantState) -> None:
+    """`keeping_bits` for each tensor of a state, in place."""
+    state.replace_tensors(lambda tensor: keeping_bits(function, tensor))
+
+
+def follow(state: QuantState, weight: Tensor) -> None:
+    """Offloading libraries move `weight.data` and know nothing of the state."""
+    if state.absmax.device != weight.device and not weight.is_meta:
+        state.to(weight.device)

@@ -12,8 +12,7 @@ from torch.types import Device
 
 from ..functional.four_bit import dequantize_4bit, quantize_4bit
 from ..functional.quant_state import QuantState
-from .frozen_embedding import dtype_after
-from .module4 import _keeping_bits
+from .moves import convert_state, dtype_after, follow
 from .params4 import Params4bit
 from .saved4 import copy_in_place
 
@@ -32,15 +31,13 @@ class Bnb4bitParametrization(nn.Module):
             return dequantize_4bit(quantized_param, self.quant_state)
         kept = [] if self._kept is None else self._kept
         if not kept:
-            # Offloading libraries move the parameter and know nothing of the state.
-            if self.quant_state.absmax.device != quantized_param.device and not quantized_param.is_meta:
-                self.quant_state.to(quantized_param.device)
+            follow(self.quant_state, quantized_param)
             kept.append(dequantize_4bit(quantized_param, self.quant_state))
         return kept[0]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Bnb4bitParametrization":
         state = self.quant_state
-        state.replace_tensors(lambda tensor: _keeping_bits(fn, tensor))
+        convert_state(fn, state)
         state.dtype = dtype_after(fn, state.dtype or torch.float32)
         return self
 

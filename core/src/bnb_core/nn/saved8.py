@@ -1,0 +1,56 @@
+"""Helps an int8 weight out of a checkpoint."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..ops.int8 import int8_dequantize
+from .int8_params import quantize_weight
+
+ABSENT = object()
+
+
+def maybe_rearrange_weight(
+    state_dict: dict[str, Any],
+    prefix: str,
+    local_metadata: dict[str, Any],
+    strict: bool,
+    missing_keys: list[str],
+    unexpected_keys: list[str],
+    error_msgs: list[str],
+) -> None:
+    """Take `weight_format` out of a checkpoint, refusing any layout but rows. Old pickles hold this as a load hook."""
+    layout = state_dict.pop(f"{prefix}weight_format", 0)
+    if isinstance(layout, Tensor):
+        layout = 0 if layout.is_meta else layout.squeeze().tolist()
+    if layout not in (0, "row"):
+        raise ValueError(
+            f"{prefix}weight_format is {layout!r}, but only row-major int8 weights (0 or 'row') can be loaded; "
+            "quantize the original model again"
+        )
+
+
+def fit_checkpoint(value: Any, scales: Any, weight: Tensor, has_fp16_weights: bool) -> tuple[Any, Tensor | None]:
+    """Convert a checkpoint's weight and scales to the form of a layer's `weight`, or raise `ValueError`."""
+    rows = weight.shape[0]
+    if scales is not None:
+        if not (isinstance(scales, Tensor) and scales.is_floating_point() and scales.shape == (rows,)):
+            found = f"shape {tuple(scales.shape)} and {scales.dtype}" if isinstance(scales, Tensor) else repr(scales)
+            raise ValueError(f"SCB must hold one floating-point scale for each of {rows} rows, but has {found}")
+        scales = scales.detach().float()
+    if value is ABSENT:
+        return None, scales
+    if not isinstance(value, Tensor) or value.shape != weight.shape:
+        found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
+        raise ValueError(f"weight: size mismatch; the layer has shape {tuple(weight.shape)}, the checkpoint {found}")
+    if value.dtype is not torch.int8:
+        if scales is not None or not value.is_floating_point():
+            raise ValueError(f"weight is {value.dtype}, but must be int8 with SCB, or floating-point without")
+        if weight.dtype is torch.int8:
+            return quantize_weight(value if weight.is_meta else value.detach().to(weight.device))
+    elif weight.is_floating_point() and has_fp16_weights:
+        if scales is None:
+            raise ValueError("SCB is missing, so the int8 weight cannot be decoded for has_fp16_weights=True")
+        return int8_dequantize(value, scales.to(value.device), weight.dtype), None
+    return value, scales
