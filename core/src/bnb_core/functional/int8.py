@@ -4,14 +4,7 @@ import torch
 from torch import Tensor
 
 from ..ops import int8 as ops
-from ..ops.checks import check_choice, check_out
-
-
-def _into(name: str, out: Tensor | None, result: Tensor) -> Tensor:
-    if out is None:
-        return result
-    check_out(name, out, result.dtype, result.shape, result.device)
-    return out.copy_(result)
+from ..ops.checks import check_choice, copy_into
 
 
 def int8_vectorwise_quant(A: Tensor, threshold: float = 0.0) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -44,10 +37,10 @@ def int8_double_quant(
     """
     by_row, by_column, row_scales, column_scales, columns = ops.int8_double_quant(A, threshold)
     return (
-        _into("out_row", out_row, by_row),
-        _into("out_col", out_col, by_column),
-        _into("row_stats", row_stats, row_scales),
-        _into("col_stats", col_stats, column_scales),
+        copy_into("out_row", out_row, by_row),
+        copy_into("out_col", out_col, by_column),
+        copy_into("row_stats", row_stats, row_scales),
+        copy_into("col_stats", col_stats, column_scales),
         columns,
     )
 
@@ -65,4 +58,4 @@ def int8_mm_dequant(
     A: Tensor, row_stats: Tensor, col_stats: Tensor, out: Tensor | None = None, bias: Tensor | None = None
 ) -> Tensor:
     """Scale the int32 product `A` by the scales of its two factors and add `bias`, in float16 or the dtype of `out`."""
-    return _into("out", out, ops.int8_mm_dequant(A, row_stats, col_stats, None if out is None else out.dtype, bias))
+    return copy_into("out", out, ops.int8_mm_dequant(A, row_stats, col_stats, None if out is None else out.dtype, bias))

@@ -8,7 +8,7 @@ from torch.compiler import is_compiling
 
 from ..autocast import without_autocast
 from ..ops import int8 as ops
-from ..ops.checks import check_out
+from ..ops.checks import copy_into
 from ..ops.library import PLAIN_DISPATCH, needs_dispatcher
 from .int8_state import MatmulLtState
 
@@ -99,7 +99,4 @@ def matmul(
         y: Tensor = MatMul8bitLt.apply(A, B, None, bias, state)  # type: ignore[no-untyped-call]
     else:
         y = _product(A, *_quantized_weight(B, state), bias, state)
-    if out is None:
-        return y
-    check_out("out", out, y.dtype, y.shape, y.device)
-    return out.copy_(y)
+    return y if out is None else copy_into("out", out, y)

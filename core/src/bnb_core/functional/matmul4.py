@@ -8,7 +8,7 @@ from torch import Tensor, is_grad_enabled
 
 from ..autocast import without_autocast
 from ..ops import matmul4 as ops
-from ..ops.checks import check_out
+from ..ops.checks import copy_into
 from ..ops.four_bit import decode, plain_absmax
 from ..scales import Scales
 from .quant_state import QuantState
@@ -17,13 +17,6 @@ from .quant_state import QuantState
 def _is_reversed(A: Tensor, shape: torch.Size) -> bool:
     """Whether the input fits only the weight's first dimension, which asks for x·W."""
     return len(shape) == 2 and A.ndim > 0 and shape[1] != A.shape[-1] == shape[0]
-
-
-def _into(out: Tensor | None, y: Tensor) -> Tensor:
-    if out is None:
-        return y
-    check_out("out", out, y.dtype, y.shape, y.device)
-    return out.copy_(y)
 
 
 class MatMul4Bit(torch.autograd.Function):
@@ -52,7 +45,7 @@ class MatMul4Bit(torch.autograd.Function):
         ctx.blocksize, ctx.group, ctx.shape, ctx.quant_type = scales.blocksize, scales.group, shape, quant_type
         if out is not None:
             ctx.mark_dirty(out)
-        return _into(out, y)
+        return copy_into("out", out, y)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
@@ -89,14 +82,14 @@ def matmul_4bit(
     if bias is not None and bias.dtype is not A.dtype:
         bias = bias.to(A.dtype)
     if not _is_reversed(A, shape):
-        return _into(out, linear_4bit(A, B, quant_state, bias))
+        return copy_into("out", out, linear_4bit(A, B, quant_state, bias))
     warnings.warn(
         f"The input's width fits only the first size of the weight {tuple(shape)}, so this computes A·W. "
         "That is deprecated; quantize the weight as (out_features, in_features).",
         DeprecationWarning,
         stacklevel=2,
     )
-    return _into(out, MatMul4Bit.apply(A, B, None, bias, quant_state))  # type: ignore[no-untyped-call]
+    return copy_into("out", out, MatMul4Bit.apply(A, B, None, bias, quant_state))  # type: ignore[no-untyped-call]
 
 
 def gemv_4bit(
@@ -115,4 +108,4 @@ def gemv_4bit(
         raise ValueError("gemv_4bit needs state, with its shape and code; pass the one that quantize_4bit returned")
     scales = state.scales()
     y = ops.gemv_4bit(A.detach(), B.detach(), state.shape, plain_absmax(scales), state.code, scales.blocksize)
-    return _into(out, y)
+    return copy_into("out", out, y)

@@ -105,6 +105,14 @@ def check_out(name: str, out: Tensor, dtype: torch.dtype, shape: Sequence[int], 
         )
 
 
+def copy_into(name: str, out: Tensor | None, result: Tensor) -> Tensor:
+    """`result`, in the caller's tensor for it if there is one."""
+    if out is None:
+        return result
+    check_out(name, out, result.dtype, result.shape, result.device)
+    return out.copy_(result)
+
+
 @contextmanager
 def contiguous_output(out: Tensor) -> Iterator[Tensor]:
     """Memory that a kernel can write, and that ends up in `out`."""

@@ -10,7 +10,7 @@ from ..cuda.gpu import gpu_for
 from ..four_bit_types import FOUR_BIT_TYPES
 from ..reference import four_bit as reference
 from ..scales import Scales
-from .checks import FLOATS, check_choice, check_memory, check_out, checked, checked_packed, checked_scales
+from .checks import FLOATS, check_choice, check_memory, checked, checked_packed, checked_scales, copy_into
 from .four_bit import plain_absmax
 from .library import PLAIN_DISPATCH, fake_out, needs_dispatcher, operator
 from .prepared import key_of, recall, remember
@@ -147,6 +147,4 @@ def gemv_4bit(A: Tensor, B: Tensor, shapeB: Sequence[int], absmax: Tensor, code:
 def gemv_4bit_out(
     A: Tensor, B: Tensor, shapeB: Sequence[int], absmax: Tensor, code: Tensor, blocksize: int, out: Tensor
 ) -> None:
-    y = gemv_4bit(A, B, shapeB, absmax, code, blocksize)
-    check_out("out", out, y.dtype, y.shape, y.device)
-    out.copy_(y)
+    copy_into("out", out, gemv_4bit(A, B, shapeB, absmax, code, blocksize))
