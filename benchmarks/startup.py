@@ -9,7 +9,7 @@ import torch
 
 import harness
 
-RUNS = 5
+RUNS = 3
 
 
 def measure(library):
