@@ -121,3 +121,16 @@ def test_refused(name, options, error, message):
     with pytest.raises(error, match=message):
         replace_parameter_4bit(module, name, **options)
     assert type(module.down) is torch.nn.Parameter
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float64], ids=str)
+@pytest.mark.parametrize("cast", [torch.nn.Module.to, torch.nn.Module.type], ids=["to", "type"])
+def test_a_cast_changes_only_the_decoded_dtype(cast, dtype):
+    module = quantized()
+    expected = module.up
+    decoded = cast(module, dtype).cpu().up
+    torch.testing.assert_close(decoded, expected.to(dtype), rtol=0, atol=0)
+    other = quantized()
+    other.load_state_dict(copy.deepcopy(module).state_dict())
+    assert torch.equal(other.up, expected)
+    torch.testing.assert_close(cast(module, torch.float32).up, expected, rtol=0, atol=0)

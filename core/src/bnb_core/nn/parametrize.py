@@ -12,7 +12,8 @@ from torch.types import Device
 
 from ..functional.four_bit import dequantize_4bit, quantize_4bit
 from ..functional.quant_state import QuantState
-from .moves import convert_state, dtype_after, follow
+from ..sharding import is_sharded
+from .moves import convert_state, dtype_after, follow, keeping_bits
 from .params4 import Params4bit
 from .saved4 import copy_in_place
 
@@ -23,22 +24,43 @@ class Bnb4bitParametrization(nn.Module):
     def __init__(self, quant_state: QuantState) -> None:
         super().__init__()
         self.quant_state = quant_state
+        # Decoding ends at float32, so a module cast to float64 widens that.
+        self._widens = False
         # The value that one forward has decoded, if any; None between forwards.
         self._kept: list[Tensor] | None = None
 
+    def _decode(self, packed: Tensor) -> Tensor:
+        values = dequantize_4bit(packed, self.quant_state)
+        return values.double() if self._widens else values
+
     def forward(self, quantized_param: Tensor) -> Tensor:
         if is_compiling():
-            return dequantize_4bit(quantized_param, self.quant_state)
+            return self._decode(quantized_param)
         kept = [] if self._kept is None else self._kept
         if not kept:
             follow(self.quant_state, quantized_param)
-            kept.append(dequantize_4bit(quantized_param, self.quant_state))
+            kept.append(self._decode(quantized_param))
         return kept[0]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Bnb4bitParametrization":
         state = self.quant_state
         convert_state(fn, state)
-        state.dtype = dtype_after(fn, state.dtype or torch.float32)
+        dtype = dtype_after(fn, torch.float64 if self._widens else state.dtype or torch.float32)
+        self._widens = dtype is torch.float64
+        state.dtype = torch.float32 if self._widens else dtype
+        return self
+
+
+class _PackedList(parametrize.ParametrizationList):
+    """Holds the packed parameter, which `Module.type` would cast although it is of integers."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "_PackedList":
+        packed = self.original
+
+        def convert(tensor: Tensor) -> Tensor:
+            return keeping_bits(fn, tensor) if tensor is packed and not is_sharded(tensor) else fn(tensor)
+
+        super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
         return self
 
 
@@ -93,6 +115,7 @@ def _register(module: nn.Module, name: str, packed: Tensor, state: QuantState) -
             module._register_load_state_dict_pre_hook(_load, with_module=True)
     setattr(module, name, _frozen(packed, state))
     parametrize.register_parametrization(module, name, Bnb4bitParametrization(state), unsafe=True)
+    module.get_submodule(f"parametrizations.{name}").__class__ = _PackedList
 
 
 def _decoders(module: nn.Module) -> Iterator[tuple[str, Any, Bnb4bitParametrization]]:
