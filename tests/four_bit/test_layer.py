@@ -265,3 +265,16 @@ def test_offloading_frees_the_gpu_and_comes_back(gpu):
     for parameter in layer.parameters():
         parameter.data = parameter.data.cuda()
     assert torch.equal(layer(x), expected)
+
+
+def test_a_copy_made_by_to_outlasts_a_load(layer, device):
+    kept, expected = layer.weight.to(device, copy=True), values(layer)
+    layer.load_state_dict(LinearNF4(192, 24, quant_storage=layer.quant_storage).to(device).state_dict())
+    assert torch.equal(F.dequantize_4bit(kept, kept.quant_state), expected)
+
+
+def test_loading_replaces_an_offset_that_is_a_number(layer, device):
+    source = LinearNF4(192, 24, quant_storage=layer.quant_storage).to(device)
+    layer.weight.quant_state.offset = 1.0
+    layer.load_state_dict(source.state_dict())
+    assert torch.equal(values(layer), values(source))

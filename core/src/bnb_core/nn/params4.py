@@ -140,10 +140,13 @@ class Params4bit(nn.Parameter):
                 return self.with_data(self.data.to(*args, **kwargs))
             self._quantize(device, non_blocking)
             return self
-        moved = self.with_data(self.data.to(device, None, non_blocking, kwargs.get("copy", False)))
-        # The state is shared with this weight, and could never come back from the meta device.
-        if self.quant_state is not None and device is not None and device.type != "meta":
-            self.quant_state.to(device)
+        copying = kwargs.get("copy", False)
+        moved = self.with_data(self.data.to(device, None, non_blocking, copying))
+        if copying:
+            moved.quant_state = copy.deepcopy(self.quant_state)
+        # A state that is shared with this weight could never come back from the meta device.
+        if moved.quant_state is not None and device is not None and device.type != "meta":
+            moved.quant_state.to(device)
         return moved
 
     def cpu(self) -> Params4bit:  # type: ignore[override]

@@ -27,6 +27,8 @@ def copy_in_place(weight: Tensor, state: QuantState, new_weight: Tensor, new_sta
     ]
     if formats[0] != formats[1] or (state.nested, old.group) != (new_state.nested, new.group):
         return False
+    if new.offset is not None and old.offset is not state.offset:  # a number, which cannot be written
+        return False
     # Books are shared between states, so they are never written.
     books = (state.code, new_state.code), (old.book, new.book)
     if not all(a is b or (a is not None and b is not None and torch.equal(a, b)) for a, b in books):
