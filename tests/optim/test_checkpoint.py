@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from bnb_core import optim
+from bnb_core.nn import Embedding
 from optim.runs import CLASSES, SHAPES, assert_same, contents, flat, make, members, parameters, through_a_file, train
 
 NESTED = "__bnb_optimizer_quant_state__"
@@ -154,3 +155,16 @@ def test_hooks_see_the_stored_format_and_the_loaded_state(trained):
     trained.register_load_state_dict_post_hook(lambda o: seen.append("state1" in o.state[members(o)[0]]))
     trained.load_state_dict(trained.state_dict())
     assert seen == [True, True, True]
+
+
+def test_float32_moments_load_at_the_width_that_a_module_asks_for():
+    """`FullyShardedDataParallel` marks its parameters so, and their state is then saved without a width."""
+    table = Embedding(64, 64)
+    table.weight._fsdp_flattened = True
+    first, second = (optim.AdamW8bit(table.parameters()) for _ in range(2))
+    table.weight.grad = torch.randn(64, 64)
+    first.step()
+    second.load_state_dict(first.state_dict())
+    torch.testing.assert_close(
+        second.state[table.weight]["state1"], first.state[table.weight]["state1"], rtol=0, atol=0
+    )

@@ -178,6 +178,8 @@ class Optimizer8bit(torch.optim.Optimizer):
         def take(_: object, saved: Config) -> Config | None:
             if [len(g["params"]) for g in saved["param_groups"]] != [len(g["params"]) for g in self.param_groups]:
                 return None  # torch refuses it
+            if not self.initialized:
+                self.check_overrides()  # they decide the width of state that was saved without one
             rest = dict(saved["state"])
             for key, (position, p) in dict(zip(_saved_ids(saved), self._positions().items(), strict=True)).items():
                 if rest.get(key, {}) != {}:
