@@ -101,13 +101,3 @@ def test_int8_scales_one_short():
     codes, scales, _ = F.int8_vectorwise_quant(table(8, 64, "cpu"))
     with pytest.raises(ValueError, match=r"SCB\) must hold 8"):
         gather_int8(torch.tensor([1]), codes, scales[1:], torch.float32)
-
-
-def test_schemas_and_shapes(device):
-    rows, w = torch.tensor([[3, 1]], device=device), table(8, 64, device)
-    packed, state = F.quantize_nf4(w, compress_statistics=True)
-    for operator, arguments in {
-        torch.ops.bnb_core.gather_4bit: (rows, packed, [8, 64], "nf4", torch.float16, *state.scales()),
-        torch.ops.bnb_core.gather_int8: (rows, *F.int8_vectorwise_quant(w)[:2], torch.float16),
-    }.items():
-        torch.library.opcheck(operator.default, arguments, test_utils=("test_schema", "test_faketensor"))

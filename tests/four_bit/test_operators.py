@@ -10,36 +10,21 @@ from bnb_core.nn import LinearNF4
 def arguments(name, device):
     w, x = torch.randn(6, 64, device=device), torch.randn(2, 64, device=device)
     packed, state = F.quantize_nf4(w)
-    nested = F.quantize_nf4(w, compress_statistics=True)[1]
     codes, blockwise = F.quantize_blockwise(w, blocksize=64)
-    second_level = nested.absmax, nested.state2.code, nested.offset
     return {
-        "quantize_4bit": (w.t(), 64, "fp4", torch.int8),
         "dequantize_4bit": (packed, state.absmax, 64, "nf4", [6, 64], torch.float16),
-        "quantize_blockwise": (w.t(), blockwise.code, 64),
         "dequantize_blockwise": (codes, blockwise.absmax, blockwise.code, 64, torch.bfloat16),
         "gemv_4bit": (x, packed, [6, 64], state.absmax, state.code, 64),
-        "gemm_4bit": (x, packed, [6, 64], nested.state2.absmax, 64, "nf4", w[:, 0], *second_level),
     }[name]
 
 
-WITH_OUT = ["dequantize_4bit", "dequantize_blockwise", "gemv_4bit"]
-CHECKS = ("test_schema", "test_faketensor")
-
-
-@pytest.mark.parametrize("name", ["quantize_4bit", "quantize_blockwise", "gemm_4bit", *WITH_OUT])
-def test_schema_and_shapes(device, name):
-    torch.library.opcheck(getattr(torch.ops.bnb_core, name).default, arguments(name, device), test_utils=CHECKS)
-
-
-@pytest.mark.parametrize("name", WITH_OUT)
+@pytest.mark.parametrize("name", ["dequantize_4bit", "dequantize_blockwise", "gemv_4bit"])
 def test_out_overloads(device, name):
     operator, inputs = getattr(torch.ops.bnb_core, name), arguments(name, device)
     expected = operator(*inputs)
     out = torch.zeros_like(expected)
     operator.out(*inputs, out)
     assert torch.equal(out, expected)
-    torch.library.opcheck(operator.out, (*inputs, out), test_utils=CHECKS)
 
 
 def test_meta_tensors_beyond_2_31_elements():

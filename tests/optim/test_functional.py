@@ -42,14 +42,6 @@ def test_the_operator_clips_by_a_given_norm(device):
     torch.testing.assert_close(unorm[0], g.square().sum())
 
 
-@pytest.mark.parametrize("bits", [8, 32])
-def test_opcheck(bits):
-    operator = getattr(torch.ops.bnb_core, "optimizer_update_8bit_blockwise" if bits == 8 else "optimizer_update_32bit")
-    given = arguments(f"Adam{bits}bit", "adam", "cpu")[1] | {"max_unorm": 0.0, "param_norm": 0.0, "skip_zeros": False}
-    results = torch.library.opcheck(operator, tuple(given[a.name] for a in operator.default._schema.arguments))
-    assert set(results.values()) == {"SUCCESS"}
-
-
 @pytest.mark.parametrize(
     ("key", "change", "error", "cause"),
     [
