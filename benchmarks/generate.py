@@ -23,13 +23,6 @@ CONFIG = {
 PROMPT_TOKENS, NEW_TOKENS, ROUNDS = 16, 24, 5
 
 
-def int8_layer(library, weight):
-    codes, scales, _ = library.functional.int8_vectorwise_quant(weight.half())
-    layer = library.nn.Linear8bitLt(*weight.shape[::-1], False, has_fp16_weights=False, threshold=6.0, device="meta")
-    layer.weight = library.nn.Int8Params(codes, requires_grad=False, CB=codes, SCB=scales)
-    return layer
-
-
 def converted(model, library, make_layer):
     """A copy of the model with every linear layer replaced but the output head."""
     model = copy.deepcopy(model)
@@ -56,7 +49,7 @@ def measure(library):
     models = {
         "bfloat16": dense,
         "NF4": converted(dense, library, harness.nf4_layer),
-        "int8": converted(dense, library, int8_layer),
+        "int8": converted(dense, library, harness.int8_layer),
     }
     # The formats take turns, so that a slow spell of the host hits them all. The first round warms up.
     rounds = [

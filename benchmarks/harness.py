@@ -64,6 +64,13 @@ def nf4_layer(library: ModuleType, weight: torch.Tensor) -> torch.nn.Module:
     return layer
 
 
+def int8_layer(library: ModuleType, weight: torch.Tensor) -> torch.nn.Module:
+    codes, scales, _ = library.functional.int8_vectorwise_quant(weight.half())
+    layer = library.nn.Linear8bitLt(*weight.shape[::-1], False, has_fp16_weights=False, threshold=6.0, device="meta")
+    layer.weight = library.nn.Int8Params(codes, requires_grad=False, CB=codes, SCB=scales)
+    return layer.eval()
+
+
 def copies_for_cold_cache(bytes_each: int) -> int:
     return max(2, -(-ROTATION_BYTES // bytes_each))
 

@@ -22,13 +22,6 @@ def make_input(m, outliers):
     return x
 
 
-def make_layer(library, weight):
-    codes, scales, _ = library.functional.int8_vectorwise_quant(weight)
-    layer = library.nn.Linear8bitLt(K, N, bias=False, has_fp16_weights=False, threshold=6.0, device="meta")
-    layer.weight = library.nn.Int8Params(codes, requires_grad=False, CB=codes, SCB=scales)
-    return layer.eval()
-
-
 def wall_time(layers, x):
     turns = itertools.cycle(layers)
     return harness.wall_time(lambda: next(turns)(x), *((40, 15) if len(x) < 4096 else (10, 5)))
@@ -45,7 +38,7 @@ def measure(library):
         torch.nn.Linear(K, N, bias=False, dtype=torch.float16, device="cuda")
         for _ in range(harness.copies_for_cold_cache(N * K))
     ]
-    layers = [make_layer(library, layer.weight.data) for layer in dense]
+    layers = [harness.int8_layer(library, layer.weight.data) for layer in dense]
     results = []
     for m, outliers in CASES:
         x = make_input(m, outliers)
