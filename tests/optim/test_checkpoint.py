@@ -168,3 +168,18 @@ def test_float32_moments_load_at_the_width_that_a_module_asks_for():
     torch.testing.assert_close(
         second.state[table.weight]["state1"], first.state[table.weight]["state1"], rtol=0, atol=0
     )
+
+
+def test_a_copy_made_before_the_first_step_keeps_module_overrides():
+    table = Embedding(64, 64)
+    copied = copy.deepcopy(optim.AdamW8bit(table.parameters()))
+    (weight,) = members(copied)
+    weight.grad = torch.ones_like(weight)
+    copied.step()
+    assert copied.state[weight]["state1"].dtype is torch.float32
+
+
+def test_a_state_buffer_is_zeros_in_the_parameters_shape(device):
+    weight = torch.nn.Parameter(torch.ones(3, 5, device=device))
+    buffer = optim.AdamW8bit([weight]).get_state_buffer(weight, torch.uint8)
+    torch.testing.assert_close(buffer, torch.zeros(3, 5, dtype=torch.uint8, device=device))

@@ -203,6 +203,8 @@ class Optimizer8bit(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> Config:
+        if not self.initialized:
+            self.check_overrides()  # a copy's parameters belong to no module that the manager knows
         overrides = {at: found for at, p in self._positions().items() if (found := self._override(at, p))}
         state = defaultdict(dict, {p: self._snapshot(p, state) for p, state in self.state.items()})
         own = {"state": state, "args": self.args, "is_paged": self.is_paged, "_overrides": overrides}
