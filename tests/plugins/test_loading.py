@@ -29,7 +29,7 @@ def _torch_with_cuda(monkeypatch, site, mock_driver):
     monkeypatch.setattr(gpu, "_gpus", {})
     monkeypatch.setattr(gpu, "_warned", set())
     monkeypatch.setattr(launcher, "_current_device", lambda: 0)
-    monkeypatch.setattr(launcher, "_current_stream", lambda index: STREAM + index)
+    monkeypatch.setattr(launcher, "current_stream", lambda index: STREAM + index)
 
 
 def launch(index=0, **options):

@@ -17,7 +17,7 @@ def test_it_launches_the_whole_table(install, mock_driver, monkeypatch, capabili
     gpu.shared_per_block, gpu.shared_per_multiprocessor = shared_kib << 10, (shared_kib + 1) << 10
     monkeypatch.setattr(mock_driver, "_cuTensorMapEncodeTiled", lambda *args: 0, raising=False)
     monkeypatch.setattr(launcher, "_current_device", lambda: 0)
-    monkeypatch.setattr(launcher, "_current_stream", lambda index: 0)
+    monkeypatch.setattr(launcher, "current_stream", lambda index: 0)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: None)
     monkeypatch.setattr(optim, "gpu_for", lambda tensor: gpu)

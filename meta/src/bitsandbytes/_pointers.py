@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from bnb_core.cuda import driver
-from bnb_core.cuda.launcher import _current_stream
+from bnb_core.cuda.launcher import current_stream
 
 # A device is a GPU's index, or this.
 HOST = -1
@@ -74,7 +74,7 @@ def view(name: str, address: int, count: int, dtype: torch.dtype, device: int) -
 
 def run_on_stream(work: Callable[[], object], handle: int, device: int) -> None:
     """Run `work` with a stream as torch's current one. The null handle is the default stream."""
-    if device == HOST or handle == _current_stream(device):
+    if device == HOST or handle == current_stream(device):
         work()
         return
     with torch.cuda.stream(torch.cuda.ExternalStream(handle, device) if handle else torch.cuda.default_stream(device)):

@@ -19,7 +19,7 @@ _EARLY_START = (ctypes.c_uint64 * 9)(6, 1)
 _EARLY_START_ADDRESS = ctypes.addressof(_EARLY_START)
 
 _current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
-_current_stream: Callable[[int], int] = getattr(
+current_stream: Callable[[int], int] = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
 )
 
@@ -65,7 +65,7 @@ class Launcher:
         """
         buffer, arguments = self._buffer.parts
         index = self._index
-        stream = _current_stream(index)
+        stream = current_stream(index)
         self._pack(buffer, 0, *grid, threads, 1, 1, shared_bytes, stream, _EARLY_START_ADDRESS, early, *args)
         if _current_device() == index:
             if not self._launch(buffer, self._function, arguments, None):

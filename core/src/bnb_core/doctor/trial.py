@@ -5,8 +5,6 @@ import torch
 from ..cuda.gpu import gpu_for
 from ..functional import dequantize_4bit, quantize_4bit
 
-# A GPU's reciprocal is approximate, so a value beside a threshold may take the neighbouring code.
-_MAX_DIFFERING = 1e-3
 # NF4 keeps about 9% of error on normal data.
 _MAX_ERROR = 0.12
 
@@ -22,7 +20,7 @@ def trial(device: str) -> str | None:
             x = x.to(device)
             if gpu_for(x) is None:
                 return "the reference ran instead of a kernel"
-            if (_round_trip(x).cpu() != expected).sum() > _MAX_DIFFERING * x.numel():
+            if not torch.equal(_round_trip(x).cpu(), expected):
                 return "the kernels disagree with the reference"
     except Exception as error:
         return f"{type(error).__name__}: {error}"
