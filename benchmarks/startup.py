@@ -1,5 +1,6 @@
 """The time that a library adds to torch's import, and the time of its first operations. Each run is a new process."""
 
+import gc
 import importlib
 import os
 import statistics
@@ -13,6 +14,8 @@ RUNS = 3
 
 
 def measure(library):
+    # torch's import leaves a full collection due, which whatever allocates next would pay for.
+    gc.collect()
     start = time.perf_counter()
     for module in "nn", "functional":
         importlib.import_module(f"{library}.{module}")
