@@ -1,3 +1,4 @@
+# Set the repository variable TORCH_CPU_INDEX to PyTorch's index of CPU builds, to skip gigabytes of NVIDIA libraries.
 name: CI
 
 on:
@@ -37,7 +38,7 @@ jobs:
           python-version: "3.11"
       - run: make test
         env:
-          PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+          PIP_EXTRA_INDEX_URL: ${{ vars.TORCH_CPU_INDEX }}
 
   torch:
     needs: list
@@ -54,7 +55,7 @@ jobs:
           python-version: "3.11"
       - run: make test-torch-${{ matrix.torch }}
         env:
-          PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+          PIP_EXTRA_INDEX_URL: ${{ vars.TORCH_CPU_INDEX }}
 
   wheel:
     needs: list
