@@ -12,8 +12,9 @@ from ..scales import Scales
 from .codec import BOOKS, dequantize_4bit, scale_arguments
 from .gpu import TYPE_NAMES, Gpu
 from .matmul4_cost import choose
-from .matmul4_plan import Limits, Plan, Problem, ceil_div
+from .matmul4_plan import Limits, Plan, Problem
 from .tensor_map import planes
+from .tiles import ceil_div
 
 # Tensor cores see the book times this factor. FP4 is then exact in 16 bits, and NF4's worst entry
 # is off by 0.16% in bfloat16 instead of 0.31%.

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..plugins.table.matmul4 import PORTABLE, TILINGS, WGMMA, Tiling
+from .tiles import ceil_div
 
 WARP_K = 128
 ROW_TILE = 16
@@ -17,10 +18,6 @@ _MOST_ROW_TILES = 16  # a tensor map's box has at most 256 rows
 _MOST_GROUPS = 65535
 # More weights in flight than this only make the scales queue behind them.
 _RING_BYTES = 48 << 10
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 class Limits(NamedTuple):
