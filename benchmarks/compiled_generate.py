@@ -7,7 +7,6 @@ timed one at a time. Together they need about 65 GB of GPU memory; --batches 1 h
 
 import importlib
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -79,10 +78,10 @@ def work(options):
 
 
 def start(variant, batch, options):
-    path = os.pathsep.join(filter(None, [variant == UPSTREAM and options.upstream, os.environ.get("PYTHONPATH")]))
+    environment = harness.environment(options.upstream if variant == UPSTREAM else None)
     arguments = "--worker", variant, "--batches", str(batch), "--shape", options.shape, "--device", options.device
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    return subprocess.Popen([sys.executable, __file__, *arguments], env={**os.environ, "PYTHONPATH": path}, **pipes)
+    return subprocess.Popen([sys.executable, __file__, *arguments], env=environment, **pipes)
 
 
 def finish(worker):

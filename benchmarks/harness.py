@@ -31,13 +31,15 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     return result
 
 
+def environment(upstream: str | None) -> dict[str, str]:
+    """A worker's environment, with `upstream` first on its path."""
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, [upstream, os.environ.get("PYTHONPATH")]))}
+
+
 def in_own_process(library: str, upstream: str | None = None, *arguments: str) -> Any:
     """Run this script again as a worker for `library`, with `upstream` first on its path. Returns its result."""
-    path = os.pathsep.join(filter(None, [upstream, os.environ.get("PYTHONPATH")]))
     command = [sys.executable, *sys.argv, *arguments, "--worker", library]
-    output = subprocess.run(
-        command, env={**os.environ, "PYTHONPATH": path}, stdout=subprocess.PIPE, text=True, check=True
-    )
+    output = subprocess.run(command, env=environment(upstream), stdout=subprocess.PIPE, text=True, check=True)
     return json.loads(output.stdout.rpartition(_RESULT_MARK)[2])
 
 
