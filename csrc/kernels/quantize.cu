@@ -6,114 +6,9 @@
 //          codes   u8[n], 8-byte aligned
 // Launch   512 threads, any 1-D grid.
 // Ensures  a NaN or an infinity shows in its block's absmax and changes no other block.
-#include "nearest.cuh"
-#include "vector.cuh"
+#include "quantize_blocks.cuh"
 
 namespace bnb {
-
-constexpr int kThreads = 512;
-constexpr int kTile = 8 * kThreads;  // holds whole blocks of every size
-constexpr int kTilesInFlight = 4;
-
-// The largest magnitude, as `magnitude_bits`.
-DEVICE u32 largest_of(const f32 (&x)[8]) {
-#if __CUDA_ARCH__ >= 800
-  f32 largest = fabsf(x[0]);
-#pragma unroll
-  for (int i = 1; i < 8; ++i) asm("max.NaN.f32 %0, %0, %1;" : "+f"(largest) : "f"(fabsf(x[i])));
-  return __float_as_uint(largest);
-#else
-  u32 largest = 0;
-#pragma unroll
-  for (int i = 0; i < 8; ++i) largest = max(largest, magnitude_bits(x[i]));
-  return largest;
-#endif
-}
-
-DEVICE u32 warp_maximum(u32 bits) {
-#if __CUDA_ARCH__ >= 800
-  asm volatile("redux.sync.max.u32 %0, %0, 0xffffffff;" : "+r"(bits));
-#else
-#pragma unroll
-  for (int distance = 1; distance < kWarp; distance *= 2) bits = max(bits, __shfl_xor_sync(kAllLanes, bits, distance));
-#endif
-  return bits;
-}
-
-// Makes each of `bits` the largest among the threads that share its block. All threads of the CTA call this.
-template <int kCount>
-DEVICE void block_maxima(u32 (&bits)[kCount], i32 block_shift) {
-  const int threads = 1 << (block_shift - 3);
-  if (threads < kWarp) {
-#pragma unroll 1
-    for (int distance = 1; distance < threads; distance *= 2) {
-#pragma unroll
-      for (u32& mine : bits) mine = max(mine, __shfl_xor_sync(kAllLanes, mine, distance));
-    }
-    return;
-  }
-#pragma unroll
-  for (u32& mine : bits) mine = warp_maximum(mine);
-  if (threads == kWarp) return;
-
-  __shared__ u32 of_warp[kCount][kThreads / kWarp];
-  const u32 warp = threadIdx.x / kWarp, other_warp = warp ^ threadIdx.x & (threads / kWarp - 1);
-  __syncthreads();
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    if (threadIdx.x % kWarp == 0) of_warp[i][warp] = bits[i];
-  }
-  __syncthreads();
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) bits[i] = warp_maximum(of_warp[i][other_warp]);
-}
-
-// Calls encode(first, count, values) with x[first ...] - offset, normalized, eight at a time.
-// `count` of them exist, if that is under eight; the rest are zero.
-template <typename T, typename Encode>
-DEVICE void quantize_blocks(const T* x, f32* absmax, i64 n, i32 block_shift, f32 offset, Encode encode) {
-  const bool starts_block = (8 * threadIdx.x & ((1 << block_shift) - 1)) == 0;
-  const auto subtract_offset = [&](i64 count, f32(&values)[8]) {
-#pragma unroll
-    for (int i = 0; i < 8; ++i) values[i] -= i < count ? offset : 0.f;
-  };
-  const auto finish = [&](i64 first, i64 count, u32 largest, f32(&values)[8]) {
-    if (starts_block) absmax[first >> block_shift] = __uint_as_float(largest);
-    Normalizer{__uint_as_float(largest)}(values);
-    encode(first, count, values);
-  };
-
-  constexpr i64 kSpan = kTile * kTilesInFlight;
-  for (i64 span = blockIdx.x * kSpan; span < n; span += gridDim.x * kSpan) {
-    const i64 first = span + 8 * threadIdx.x;
-    if (span + kSpan <= n && is_aligned(x, 16)) {
-      Eight<T> stored[kTilesInFlight];
-      f32 values[kTilesInFlight][8];
-      u32 largest[kTilesInFlight];
-#pragma unroll
-      for (int tile = 0; tile < kTilesInFlight; ++tile) stored[tile].load(x + first + tile * kTile);
-#pragma unroll
-      for (int tile = 0; tile < kTilesInFlight; ++tile) {
-        stored[tile].unpack(values[tile]);
-        subtract_offset(8, values[tile]);
-        largest[tile] = largest_of(values[tile]);
-      }
-      block_maxima(largest, block_shift);
-#pragma unroll
-      for (int tile = 0; tile < kTilesInFlight; ++tile) finish(first + tile * kTile, 8, largest[tile], values[tile]);
-    } else {
-#pragma unroll 1
-      for (i64 at = first; at < span + kSpan; at += kTile) {
-        f32 values[8];
-        load_some(x + at, n - at, values);
-        subtract_offset(n - at, values);
-        u32 largest[1] = {largest_of(values)};
-        block_maxima(largest, block_shift);
-        if (at < n) finish(at, n - at, largest[0], values);
-      }
-    }
-  }
-}
 
 // `thresholds` (padded with infinity), `codes` and `sign_magnitude` are those of a `FourBitType`.
 // Needs: no two thresholds fall in one of the 31 buckets round(15 x + 15).
@@ -138,7 +33,7 @@ DEVICE void quantize_4bit(const T* x, u8* packed, f32* absmax, i64 n, i32 block_
 
   // Comparisons and selects are the scarce instructions here, so all eight nibbles are chosen at once.
   // Nibbles enter words at the bottom, which makes those big-endian.
-  quantize_blocks(x, absmax, n, block_shift, 0.f, [&](i64 first, i64 count, f32(&values)[8]) {
+  quantize_blocks(x, absmax, n, block_shift, Unchanged{}, [&](i64 first, i64 count, f32(&values)[8]) {
     u32 signs = 0, above = 0, both[2] = {};
     if (sign_magnitude) {
 #pragma unroll
@@ -170,10 +65,10 @@ __device__ __noinline__ u32 by_search(const i32* boundaries, const u8* position_
   return position_in_book[search(boundaries, ordered(value))];
 }
 
-// `book` is any 256 values, in any order. `offset` may be null.
-template <typename T>
-DEVICE void quantize_8bit(const T* x, u8* codes, f32* absmax, i64 n, i32 block_shift, const f32* book,
-                          const f32* offset) {
+// `book` is any 256 values, in any order. amend(first, count, words) may change eight codes before they are stored.
+template <typename T, typename Adjust, typename Amend>
+DEVICE void quantize_by_book(const T* x, u8* codes, f32* absmax, i64 n, i32 block_shift, const f32* book, Adjust adjust,
+                             Amend amend) {
   __shared__ f32 sorted[256];
   __shared__ u8 position_in_book[256];
   __shared__ i32 boundaries[256];
@@ -200,7 +95,7 @@ DEVICE void quantize_8bit(const T* x, u8* codes, f32* absmax, i64 n, i32 block_s
   __syncthreads();
   const bool by_table = table.build(boundaries) && ascending;
 
-  quantize_blocks(x, absmax, n, block_shift, offset ? *offset : 0.f, [&](i64 first, i64 count, const f32(&values)[8]) {
+  quantize_blocks(x, absmax, n, block_shift, adjust, [&](i64 first, i64 count, const f32(&values)[8]) {
     u32 words[2] = {};
     if (by_table) {
 #pragma unroll
@@ -209,11 +104,63 @@ DEVICE void quantize_8bit(const T* x, u8* codes, f32* absmax, i64 n, i32 block_s
 #pragma unroll
       for (int i = 0; i < 8; ++i) words[i / 4] += by_search(boundaries, position_in_book, values[i]) << 8 * (i % 4);
     }
+    amend(first, count, words);
     if (count >= 8) {
       *reinterpret_cast<uint2*>(codes + first) = make_uint2(words[0], words[1]);
     } else {
       for (int i = 0; i < count; ++i) codes[first + i] = (i < 4 ? words[0] : words[1]) >> 8 * (i % 4);
     }
+  });
+}
+
+template <typename T>
+DEVICE void quantize_8bit(const T* x, u8* codes, f32* absmax, i64 n, i32 block_shift, const f32* book) {
+  quantize_by_book(x, codes, absmax, n, block_shift, book, Unchanged{}, [](i64, i64, u32(&)[2]) {});
+}
+
+DEVICE bool is_finite(f32 x) { return magnitude_bits(x) < 0x7f800000u; }
+
+// The mean with non-finite values as zero. Every CTA adds in the same order, so all get the same bits.
+__device__ __noinline__ f32 finite_mean(const f32* x, i64 n) {
+  __shared__ f64 sums[kThreads];
+  f64 sum = 0;
+#pragma unroll 4
+  for (i64 i = threadIdx.x; i < n; i += kThreads) sum += is_finite(x[i]) ? x[i] : 0.f;
+  sums[threadIdx.x] = sum;
+#pragma unroll 1
+  for (int half = kThreads / 2; half > 0; half /= 2) {
+    __syncthreads();
+    if (threadIdx.x < half) sums[threadIdx.x] += sums[threadIdx.x + half];
+  }
+  __syncthreads();
+  return f32(sums[0] / f64(n));
+}
+
+// Gives `nan_code` to the values that are not finite, and its neighbour to those that had it.
+__device__ __noinline__ u32 mark_spoilt(u32 word, const f32* x, i64 count, u32 nan_code) {
+  u32 marked = 0;
+  for (int i = 0; i < 4; ++i) {
+    const u32 code = word >> 8 * i & 255;
+    marked |= (i < count && !is_finite(x[i]) ? nan_code : code + (code == nan_code)) << 8 * i;
+  }
+  return marked;
+}
+
+// Quantizes scales about their `mean`, and writes the offset and the book that decode them.
+// If the mean is not finite, that book has a NaN at `nan_code`, so that a scale spoils no other.
+DEVICE void quantize_scales(const f32* x, u8* codes, f32* absmax, i64 n, i32 block_shift, const f32* book,
+                            const f32* mean, u32 nan_code, f32* offset_out, f32* book_out) {
+  const bool spoilt = !is_finite(*mean);
+  const f32 offset = spoilt ? finite_mean(x, n) : *mean;
+  if (blockIdx.x == 0 && threadIdx.x < 256) {
+    book_out[threadIdx.x] = spoilt && threadIdx.x == nan_code ? __uint_as_float(0x7fc00000u) : book[threadIdx.x];
+    if (threadIdx.x == 0) *offset_out = offset;
+  }
+  const auto centre = [&](f32 value) { return is_finite(value) ? value - offset : 0.f; };
+  quantize_by_book(x, codes, absmax, n, block_shift, book, centre, [&](i64 first, i64 count, u32(&words)[2]) {
+    if (!spoilt) return;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) words[i] = mark_spoilt(words[i], x + first + 4 * i, count - 4 * i, nan_code);
   });
 }
 

@@ -10,7 +10,7 @@ from bnb_core.cuda import codec
 from bnb_core.four_bit_types import FOUR_BIT_TYPES
 from bnb_core.ops.checks import BLOCK_SIZES, FLOATS
 from bnb_core.reference import blockwise, four_bit
-from bnb_core.scales import Scales
+from bnb_core.scales import NAN_CODE, Scales
 
 pytestmark = pytest.mark.gpu
 
@@ -99,11 +99,28 @@ def test_eight_bit_thresholds(gpu, name):
 def test_nested_scales(gpu, dtype):
     x, book = torch.randn(LENGTH, device="cuda", dtype=dtype), BOOKS["signed"]().cuda()
     packed, absmax = codec.quantize_4bit(gpu, x, 32, "nf4")
-    offset = absmax.mean()
-    codes, second = codec.quantize_8bit(gpu, absmax, book, 256, offset)
-    same((codes, second), blockwise.quantize_8bit(absmax, book, 256, offset))
+    nested = codes, second, book, offset = codec.quantize_scales(gpu, absmax, book, 256)
+    same(nested, blockwise.quantize_scales(absmax, book, 256, blockwise.quantize_8bit))
 
     scales, part, expected = Scales(32, second, codes, book, offset), torch.empty_like(x[1000:]), torch.empty_like(x)
     codec.dequantize_4bit(gpu, packed, scales, "nf4", part, first=1000)
     four_bit.dequantize_4bit(packed, scales, "nf4", expected)
     same(part, expected[1000:])
+
+
+@pytest.mark.parametrize("shift", [0, 1], ids=["aligned", "unaligned"])
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_nested_scales_that_are_not_finite(gpu, bad, shift):
+    # Whole numbers and a count that is a power of two make the mean exact in any order: 8.
+    scales, book = torch.full((1 << 16,), 8.0, device="cuda"), BOOKS["signed"]().cuda()
+    scales[[5, 40000, -1]], scales[6], scales[300], scales[50000] = bad, 32, 4, 12
+    # Beside a scale this far from the mean, these get the code that NaN needs.
+    scales[1000], scales[1001], scales[1002], scales[2000] = 8 + 2.0**21, 7, 9, 8 - 2.0**21
+    scales = shifted(scales, shift)
+    nested = codec.quantize_scales(gpu, scales, book, 256)
+    assert nested.offset == 8
+    assert blockwise.quantize_8bit(scales - 8, book, 256)[0][1001] == NAN_CODE
+    assert torch.equal(nested.book[nested.codes.int()].isnan(), ~scales.isfinite())
+    expected = blockwise.quantize_8bit((scales - 8).nan_to_num(0.0, 0.0, 0.0), book, 256)
+    same(nested.absmax, expected[1])
+    assert (nested.codes != expected[0]).nonzero().flatten().tolist() == [5, 1001, 40000, len(scales) - 1]

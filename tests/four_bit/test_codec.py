@@ -96,17 +96,25 @@ def test_a_non_finite_value_spoils_only_its_block(device, quantize, dequantize, 
 
 
 @pytest.mark.parametrize("bad", [float("nan"), float("inf")])
-def test_with_nested_scales_it_spoils_its_block_or_on_a_gpu_its_group(device, bad):
+@pytest.mark.parametrize("traced", [False, True], ids=["eager", "traced"])
+def test_with_nested_scales_too_it_spoils_only_its_block(device, bad, traced, monkeypatch):
+    monkeypatch.setattr("bnb_core.ops.blockwise.needs_dispatcher", lambda tensor: traced)
     x = torch.randn(3, 256 * 64, device=device)
     x[1, 9] = bad
     y = F.dequantize_4bit(*F.quantize_nf4(x, compress_statistics=True))
-    assert y[1, : 64 if device == "cpu" else None].isnan().all()
-    assert y.isfinite().sum() == x.numel() - (64 if device == "cpu" else 256 * 64)
+    assert y[1, :64].isnan().all()
+    assert y.isfinite().sum() == x.numel() - 64
     assert (y - x)[y.isfinite()].norm() < 0.1 * x[y.isfinite()].norm()
 
 
+def test_scales_whose_sum_overflows_can_be_nested(device):
+    x = torch.randn(300, 64, device=device) * 1e37
+    y = F.dequantize_4bit(*F.quantize_nf4(x, compress_statistics=True))
+    assert (y.double() - x.double()).norm() < 0.1 * x.double().norm()
+
+
 def test_a_spoilt_block_stays_alone_in_a_checkpoint(device):
-    x = torch.randn(300, 64)
+    x = torch.randn(300, 64, device=device)
     x[7, 9] = torch.inf
     packed, state = F.quantize_nf4(x, compress_statistics=True)
     packed, loaded = packed.to(device), F.QuantState.from_dict(state.as_dict(packed=True), device)

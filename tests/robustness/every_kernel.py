@@ -47,9 +47,12 @@ def codecs(gpu, device):
         x = noise(device, dtype, count + shift)[shift:]
         packed, scales = packed_weight(device, count, blocksize, nested=bool(shift))
         codec.quantize_4bit(gpu, x, blocksize, "fp4" if shift else "nf4")
-        codes, _ = codec.quantize_8bit(gpu, x, book, blocksize, scales.offset)
+        codes, _ = codec.quantize_8bit(gpu, x, book, blocksize)
         codec.dequantize_4bit(gpu, packed, scales, "nf4", x)
         codec.dequantize_8bit(gpu, codes, scales, book, x)
+    for (count, group, shift), last in itertools.product(sizes, (1.0, torch.nan)):
+        scales = torch.cat([torch.rand(count + shift - 1), torch.tensor([last])]).to(device)[shift:]
+        codec.quantize_scales(gpu, scales, book, group)
 
 
 def gathers(gpu, device):

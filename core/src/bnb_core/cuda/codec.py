@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..four_bit_types import FOUR_BIT_TYPES, FourBitType
 from ..plugins.table.codec import DEQUANTIZE_THREADS, GROUPS_PER_THREAD, QUANTIZE_THREADS
-from ..scales import Scales
+from ..scales import NAN_CODE, Nested, Scales
 from .gpu import TYPE_NAMES, Gpu
 
 _QUANTIZE_SPAN = QUANTIZE_THREADS * GROUPS_PER_THREAD * 8
@@ -42,26 +42,34 @@ def _quantize(
     absmax = x.new_empty(-(-n // blocksize), dtype=torch.float32)
     if n:
         grid = min(-(-n // _QUANTIZE_SPAN), most_ctas), 1, 1
-        launch = gpu.kernel(f"{kernel}_{TYPE_NAMES[x.dtype]}")
-        block_shift = blocksize.bit_length() - 1
+        launch, block_shift = gpu.kernel(kernel), blocksize.bit_length() - 1
         launch(grid, QUANTIZE_THREADS, 0, x.data_ptr(), codes.data_ptr(), absmax.data_ptr(), n, block_shift, *args)
     return codes, absmax
 
 
 def quantize_4bit(gpu: Gpu, x: Tensor, blocksize: int, quant_type: str) -> tuple[Tensor, Tensor]:
     packed = x.new_empty((x.numel() + 1) // 2, dtype=torch.uint8)
-    return _quantize(gpu, "quantize_4bit", x, packed, blocksize, 32 * gpu.multiprocessors, *_SEARCHES[quant_type])
+    kernel = f"quantize_4bit_{TYPE_NAMES[x.dtype]}"
+    return _quantize(gpu, kernel, x, packed, blocksize, 32 * gpu.multiprocessors, *_SEARCHES[quant_type])
 
 
-def quantize_8bit(
-    gpu: Gpu, x: Tensor, book: Tensor, blocksize: int, offset: Tensor | None = None
+def _quantize_by_book(
+    gpu: Gpu, kernel: str, x: Tensor, book: Tensor, blocksize: int, *args: int
 ) -> tuple[Tensor, Tensor]:
     codes = x.new_empty(x.shape, dtype=torch.uint8)
-    offset_pointer = 0 if offset is None else offset.data_ptr()
     # Each CTA first builds a search table, so there are only as many as fit at once.
-    return _quantize(
-        gpu, "quantize_8bit", x, codes, blocksize, 2 * gpu.multiprocessors, book.data_ptr(), offset_pointer
-    )
+    return _quantize(gpu, kernel, x, codes, blocksize, 2 * gpu.multiprocessors, book.data_ptr(), *args)
+
+
+def quantize_8bit(gpu: Gpu, x: Tensor, book: Tensor, blocksize: int) -> tuple[Tensor, Tensor]:
+    return _quantize_by_book(gpu, f"quantize_8bit_{TYPE_NAMES[x.dtype]}", x, book, blocksize)
+
+
+def quantize_scales(gpu: Gpu, scales: Tensor, book: Tensor, group: int) -> Nested:
+    """Needs at least one scale."""
+    mean, offset, own_book = scales.mean(), scales.new_empty(()), torch.empty_like(book)
+    arguments = mean.data_ptr(), NAN_CODE, offset.data_ptr(), own_book.data_ptr()
+    return Nested(*_quantize_by_book(gpu, "quantize_scales", scales, book, group, *arguments), own_book, offset)
 
 
 def _dequantize(gpu: Gpu, kernel: str, codes: Tensor, out: Tensor, *args: int | bytes) -> None:

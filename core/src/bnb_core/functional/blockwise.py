@@ -7,11 +7,7 @@ from ..codebooks import shared_book
 from ..ops import blockwise as ops
 from ..ops.checks import checked, whole_blocksize
 from ..ops.four_bit import plain_absmax
-from ..ops.library import needs_dispatcher
 from .quant_state import QuantState
-
-# The signed book's entry just below zero, which it can best do without.
-_SPARE_CODE = 126
 
 
 def deliver(*results: tuple[str, Tensor, Tensor | None]) -> list[Tensor]:
@@ -22,18 +18,9 @@ def deliver(*results: tuple[str, Tensor, Tensor | None]) -> list[Tensor]:
     return [result if buffer is None else buffer.copy_(result.view(buffer.shape)) for _, result, buffer in results]
 
 
-def nest(state: QuantState, blocksize: int, book: Tensor) -> None:
+def nest(state: QuantState, blocksize: int) -> None:
     """Quantize a state's scales in their turn."""
-    scales = state.absmax
-    # A scale that is not finite spoils its whole group, unless the book gives it an entry. Only a CPU can tell
-    # without waiting whether there is one.
-    if scales.is_cpu and not needs_dispatcher(scales) and not scales.isfinite().all():
-        codes, absmax, state.offset = ops.quantize_centred(scales.nan_to_num(0.0, 0.0, 0.0), book, blocksize)
-        codes[codes == _SPARE_CODE] = _SPARE_CODE + 1
-        state.absmax, book = codes.masked_fill_(~scales.isfinite(), _SPARE_CODE), book.clone()
-        book[_SPARE_CODE] = torch.nan
-    else:
-        state.absmax, absmax, state.offset = ops.quantize_centred(scales, book, blocksize)
+    state.absmax, absmax, book, state.offset = ops.quantize_scales(state.absmax, blocksize)
     state.state2 = QuantState(absmax, code=book, blocksize=blocksize, dtype=torch.float32)
     state.nested = True
 
@@ -60,7 +47,7 @@ def quantize_blockwise(
         codes, scales = deliver(("out", codes, out), ("absmax", scales, absmax))
     state = QuantState(scales, code=book.clone(), blocksize=blocksize, dtype=A.dtype)
     if nested:
-        nest(state, blocksize, shared_book("signed", A.device))
+        nest(state, blocksize)
     return codes, state
 
 

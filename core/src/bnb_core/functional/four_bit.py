@@ -31,10 +31,9 @@ def quantize_4bit(
     packed, scales = ops.quantize_4bit(A.detach() if A.requires_grad else A, blocksize, quant_type, quant_storage)
     if out is not None or absmax is not None:
         packed, scales = deliver(("out", packed, out), ("absmax", scales, absmax))
-    device = packed.device
-    state = QuantState(scales, A.shape, shared_book(quant_type, device), blocksize, quant_type, A.dtype)
+    state = QuantState(scales, A.shape, shared_book(quant_type, packed.device), blocksize, quant_type, A.dtype)
     if compress_statistics:
-        nest(state, NESTED_BLOCKSIZE, shared_book("signed", device))
+        nest(state, NESTED_BLOCKSIZE)
     return packed, state
 
 

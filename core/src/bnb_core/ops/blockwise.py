@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from ..codebooks import BOOK_SIZE
+from ..codebooks import BOOK_SIZE, shared_book
 from ..cuda import codec
 from ..cuda.gpu import gpu_for
 from ..reference import blockwise as reference
-from ..scales import Scales
+from ..scales import Nested, Scales
 from .checks import BLOCK_SIZES, FLOATS, check_choice, check_out, checked, checked_scales, contiguous_output
 from .library import fake_out, needs_dispatcher, operator
 
@@ -18,12 +18,6 @@ def _check_quantize(A: Tensor, code: Tensor, blocksize: int) -> Tensor:
     return checked("code", code, torch.float32, BOOK_SIZE, A.device)
 
 
-def _quantize(x: Tensor, book: Tensor, blocksize: int, offset: Tensor | None) -> tuple[Tensor, Tensor]:
-    if gpu := gpu_for(x):
-        return codec.quantize_8bit(gpu, x, book, blocksize, offset)
-    return reference.quantize_8bit(x, book, blocksize, offset)
-
-
 def _fake_quantize(A: Tensor, code: Tensor, blocksize: int) -> tuple[Tensor, Tensor]:
     _check_quantize(A, code, blocksize)
     blocks = (A.numel() + blocksize - 1) // blocksize
@@ -32,18 +26,18 @@ def _fake_quantize(A: Tensor, code: Tensor, blocksize: int) -> tuple[Tensor, Ten
 
 @operator("quantize_blockwise(Tensor A, Tensor code, int blocksize) -> (Tensor, Tensor)", _fake_quantize)
 def quantize_blockwise(A: Tensor, code: Tensor, blocksize: int) -> tuple[Tensor, Tensor]:
-    book = _check_quantize(A, code, blocksize)
-    return _quantize(A.contiguous(), book, blocksize, None)
+    x, book = A.contiguous(), _check_quantize(A, code, blocksize)
+    if gpu := gpu_for(x):
+        return codec.quantize_8bit(gpu, x, book, blocksize)
+    return reference.quantize_8bit(x, book, blocksize)
 
 
-def quantize_centred(A: Tensor, code: Tensor, blocksize: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The codes and scales of `A - offset` in float32, and `offset`: the mean, with non-finite values as zero."""
-    book = _check_quantize(A, code, blocksize)
-    x = A.float().contiguous()
-    offset = x.nan_to_num(0.0, 0.0, 0.0).mean() if x.numel() else x.new_zeros(())
-    if needs_dispatcher(x):
-        return *quantize_blockwise(x - offset, book, blocksize), offset
-    return *_quantize(x, book, blocksize, offset), offset
+def quantize_scales(scales: Tensor, group: int) -> Nested:
+    """Quantize float32 scales about their mean, with the signed book."""
+    x, book = scales.contiguous(), shared_book("signed", scales.device)
+    if not needs_dispatcher(x) and x.numel() and (gpu := gpu_for(x)):
+        return codec.quantize_scales(gpu, x, _check_quantize(x, book, group), group)
+    return reference.quantize_scales(x, book, group, quantize_blockwise)
 
 
 def _check_dequantize(

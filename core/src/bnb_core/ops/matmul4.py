@@ -53,19 +53,17 @@ def _product(
     book: Tensor | None = None,
 ) -> Tensor:
     x, gpu = x.contiguous(), gpu_for(x)
-    if gpu is None:
-        packed, scales, bias = _check(x, packed, scales, shape, quant_type, bias)
-        check_memory("The packed tensor", packed)
-        return reference.linear_4bit(x, packed, scales, shape[0], shape[1], quant_type, bias, book)
-
-    blocksize, absmax, codes, scale_book, offset, group = scales
-    operands = packed, absmax, codes, scale_book, offset, bias, book
-    key = key_of(gpu, x, operands, quant_type, blocksize, group, *shape)
-    if product := recall(key):
-        return product(x)
+    if gpu:
+        blocksize, absmax, codes, scale_book, offset, group = scales
+        operands = packed, absmax, codes, scale_book, offset, bias, book
+        key = key_of(gpu, x, operands, quant_type, blocksize, group, *shape)
+        if product := recall(key):
+            return product(x)
 
     packed, scales, bias = _check(x, packed, scales, shape, quant_type, bias)
     check_memory("The packed tensor", packed)
+    if not gpu:
+        return reference.linear_4bit(x, packed, scales, shape[0], shape[1], quant_type, bias, book)
     arguments = gpu, x, packed, scales, shape[0], shape[1], quant_type, bias
     if not (product := matmul4.prepare(*arguments, book)):
         return matmul4.by_gemm(*arguments)

@@ -1,9 +1,11 @@
 """Blockwise 8-bit quantization."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from ..scales import Scales
+from ..scales import NAN_CODE, Nested, Scales
 from .blocks import block_scales, normalize, rescale, strips
 
 
@@ -23,16 +25,28 @@ def nearest(values: Tensor, book: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def quantize_8bit(x: Tensor, book: Tensor, blocksize: int, offset: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """The codes of `x - offset`, in the shape of `x`, and each block's absmax."""
+def quantize_8bit(x: Tensor, book: Tensor, blocksize: int) -> tuple[Tensor, Tensor]:
+    """The codes of `x`, in its shape, and each block's absmax."""
     codes = x.new_empty(x.shape, dtype=torch.uint8)
     absmax = x.new_empty(-(-x.numel() // blocksize), dtype=torch.float32)
     for start, stop in strips(x, x.numel()):
-        values = x.view(-1)[start:stop].float()
-        values, largest = normalize(values if offset is None else values - offset, blocksize)
+        values, largest = normalize(x.view(-1)[start:stop].float(), blocksize)
         codes.view(-1)[start:stop] = nearest(values[: stop - start], book)
         absmax[start // blocksize : -(-stop // blocksize)] = largest
     return codes, absmax
+
+
+def quantize_scales(
+    scales: Tensor, book: Tensor, group: int, quantize: Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]
+) -> Nested:
+    """Centre the scales and `quantize` them. It never branches on their values, so it can be traced."""
+    mean = scales.mean() if scales.numel() else scales.new_zeros(())
+    finite, spoilt = scales.isfinite(), ~mean.isfinite()
+    offset = torch.where(spoilt, (scales.where(finite, 0.0) / scales.numel()).sum(), mean)
+    codes, absmax = quantize((scales - offset).where(finite, 0.0), book, group)
+    codes = (codes + (spoilt & (codes == NAN_CODE))).masked_fill(~finite, NAN_CODE)
+    entries = torch.arange(book.numel(), device=book.device)
+    return Nested(codes, absmax, book.masked_fill(spoilt & (entries == NAN_CODE), torch.nan), offset)
 
 
 @torch.no_grad()

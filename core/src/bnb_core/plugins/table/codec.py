@@ -24,10 +24,17 @@ FAMILIES = (
         )
         + variants(
             "quantize_8bit",
-            "const {T}* x, u8* codes, f32* absmax, i64 n, i32 block_shift, const f32* book, const f32* offset",
+            "const {T}* x, u8* codes, f32* absmax, i64 n, i32 block_shift, const f32* book",
             max_threads=QUANTIZE_THREADS,
             min_blocks=2,
             T=FLOATS,
+        )
+        + variants(
+            "quantize_scales",
+            """const f32* x, u8* codes, f32* absmax, i64 n, i32 block_shift, const f32* book,
+            const f32* mean, u32 nan_code, f32* offset_out, f32* book_out""",
+            max_threads=QUANTIZE_THREADS,
+            min_blocks=2,
         ),
     ),
     Family(
