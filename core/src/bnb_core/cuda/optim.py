@@ -10,6 +10,7 @@ from torch import Tensor
 from ..optimizer_step import Batch, Settings, log_beta
 from ..plugins.table.optim import CTAS_PER_MULTIPROCESSOR, TENSORS_PER_LAUNCH, THREADS
 from . import paging
+from .forms import same_forms_as
 from .gpu import Gpu
 from .optim_table import CHUNK_SIZE, Table, build_table
 
@@ -19,22 +20,18 @@ _PAGED_BYTES_PER_LAUNCH = 256 << 20
 # in turn for each place on the GPU even out the multiprocessors' speeds.
 _WAVES = 4
 
-_dtype = attrgetter("dtype")
 _nbytes = attrgetter("nbytes")
 
 
-def fingerprint(settings: Settings, batch: Batch) -> list[object]:
-    """All that a plan and the checks before it depend on.
+def _fingerprint(settings: Settings, batch: Batch) -> list[object]:
+    """All that a plan and the checks before it depend on, but for the forms of parameters and gradients.
 
     This is most of a step's host time, so the loops are `map`s.
     """
     found: list[object] = [settings.rule, settings.rounding_seed is None, tuple(batch.state), batch.paged]
     steps, first = batch.steps, batch.steps[0]
     found += batch.group, batch.positions, steps.count(first) == len(steps) or [step - first for step in steps]
-    for tensors in (batch.params, batch.grads):
-        found += list(map(_dtype, tensors)), list(map(Tensor.numel, tensors))
-        found.append(all(map(Tensor.is_contiguous, tensors)) or [(tensor.shape, tensor.stride()) for tensor in tensors])
-    found += list(map(Tensor.data_ptr, batch.params)), list(map(Tensor.get_device, batch.grads))
+    found.append(list(map(Tensor.data_ptr, batch.params)))
     # The same object at the same address is the buffer that was checked.
     for tensors in (*batch.state.values(), batch.books, batch.counters):
         found += list(map(Tensor.data_ptr, tensors)), list(map(id, tensors))
@@ -70,13 +67,18 @@ def _setting_arguments(s: Settings) -> tuple[float, ...]:
 
 
 class Plan:
-    """Takes steps for any batch that has the `fingerprint` of the one that it was made for."""
+    """Takes steps for any batch that it `fits`."""
 
     def __init__(self, gpu: Gpu, settings: Settings, batch: Batch) -> None:
-        self.fingerprint = fingerprint(settings, batch)
+        self._fingerprint = _fingerprint(settings, batch)
+        self._same_forms = same_forms_as([*batch.params, *batch.grads])
         self._gpu = gpu
         self._launch = gpu.kernel(f"optim_{settings.rule.name}_{8 if batch.books else 32}")
         self._tables = [build_table(gpu, settings.rule, batch, items) for items in _split(batch)]
+
+    def fits(self, settings: Settings, batch: Batch) -> bool:
+        """Whether the batch is like the one that was checked, but for its gradients' addresses."""
+        return self._same_forms([*batch.params, *batch.grads]) and _fingerprint(settings, batch) == self._fingerprint
 
     def __call__(self, settings: Settings, batch: Batch, grad_addresses: list[int], clips: Tensor | None) -> None:
         """`count_step` comes first. Without `clips`, one for each item, they are measured if the settings clip."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from ..cuda.gpu import gpu_for
-from ..cuda.optim import Plan, fingerprint
+from ..cuda.optim import Plan
 from ..optimizer_step import RULES, Batch, Rule, Settings
 from ..reference import optim as reference
 from .checks import check_choice, check_memory
@@ -50,22 +50,32 @@ def find_rule(optimizer_name: str) -> Rule:
 
 def prepare(settings: Settings, batch: Batch, plan: Plan | None = None) -> Update:
     """Check a step, whose gradients have passed `check_dense`. A `plan` that still fits saves most of that."""
+    if update := repeat(settings, batch, plan):
+        return update
+    update = _unplanned(settings, batch)
+    check_batch(settings, batch)
+    gpu = gpu_for(batch.params[0])
+    return update._replace(plan=None if gpu is None else Plan(gpu, settings, batch))
+
+
+def repeat(settings: Settings, batch: Batch, plan: Plan | None) -> Update | None:
+    """The step by an earlier plan, or None unless that still fits."""
+    return _unplanned(settings, batch)._replace(plan=plan) if plan and plan.fits(settings, batch) else None
+
+
+def _unplanned(settings: Settings, batch: Batch) -> Update:
+    """Checks what may change from step to step under one plan."""
     check_settings(settings)
     check_steps(batch.steps)
-    first = batch.params[0]
     if isinstance(settings.lr, Tensor):
         # Kernels read a rate that is on a GPU when they run, so it can change between replays of a graph.
         lr = settings.lr.reshape(())
-        settings = settings._replace(lr=float(lr) if lr.is_cpu else lr.to(first.device, torch.float32))
+        settings = settings._replace(lr=float(lr) if lr.is_cpu else lr.to(batch.params[0].device, torch.float32))
     grad_addresses = list(map(Tensor.data_ptr, batch.grads))
-    if 0 in grad_addresses:
+    if not all(grad_addresses):
         for grad in batch.grads:
             check_memory("A gradient", grad)
-    if plan is None or plan.fingerprint != fingerprint(settings, batch):
-        check_batch(settings, batch)
-        gpu = gpu_for(first)
-        plan = None if gpu is None else Plan(gpu, settings, batch)
-    return Update(settings, batch, plan, grad_addresses)
+    return Update(settings, batch, None, grad_addresses)
 
 
 def _update_one(

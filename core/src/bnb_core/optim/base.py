@@ -121,6 +121,8 @@ class Optimizer8bit(torch.optim.Optimizer):
 
     @torch.no_grad()
     def _step(self) -> None:
+        if self.initialized and self._step_as_before():
+            return
         grads = [
             {i: g for i, p in enumerate(group["params"]) if (g := p.grad) is not None} for group in self.param_groups
         ]
@@ -131,6 +133,10 @@ class Optimizer8bit(torch.optim.Optimizer):
             self.to_gpu()
             self.initialized = True
         self._update(grads)
+
+    def _step_as_before(self) -> bool:
+        """Take the step by the last one's checks and plans, if they all still hold."""
+        return False
 
     def _update(self, grads: Sequence[Mapping[int, Tensor]]) -> None:
         """`grads` holds each group's gradients by position."""

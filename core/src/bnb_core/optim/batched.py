@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import repeat
-from operator import itemgetter
+from operator import attrgetter, is_, is_not, itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -13,9 +13,10 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from ..cuda.optim import Plan
-from ..ops.optim import Update, find_rule, prepare
+from ..ops import optim as ops
+from ..ops.optim import Update, find_rule
 from ..ops.optim_checks import check_dense
-from ..optimizer_step import Batch, Rule
+from ..optimizer_step import Batch, Rule, Settings
 from ..sharding import is_sharded, layout, local, shard_like, sum_over_shards
 from .base import ARGS_DEFAULTS, MockArgs, Optimizer8bit
 from .checkpoint import TENSOR_KEYS, conform
@@ -24,6 +25,9 @@ from .moments import as_moments, from_moments, has_moments, is_flattened
 from .options import EXTRA_DEFAULTS, check_options, parse_betas, settings_from, uses_8bit
 from .resharding import has_runs, joined_state, local_state
 from .step_counts import refuse_capture
+
+_grad = attrgetter("grad")
+_PER_PARAMETER = "update_step", "get_config", "prefetch_state"
 
 
 class _Members(NamedTuple):
@@ -55,6 +59,8 @@ class RuleOptimizer(Optimizer8bit):
     def _forget_steps(self) -> None:
         super()._forget_steps()
         self._plans: dict[tuple[int, int], Plan | None] = {}
+        # For each group, the positions in each batch of the last step. None if that cannot be repeated.
+        self._last_batches: list[list[list[int]]] | None = None
 
     def __getstate__(self) -> Config:
         return super().__getstate__() | {"optimizer_name": self.optimizer_name}
@@ -135,7 +141,8 @@ class RuleOptimizer(Optimizer8bit):
     def _update(self, grads: Sequence[Mapping[int, Tensor]]) -> None:
         # One launch must not update a parameter twice.
         repeats = any(len(set(map(id, group["params"]))) < len(group["params"]) for group in self.param_groups)
-        if repeats or self._replaces("update_step", "get_config", "prefetch_state"):
+        self._last_batches = None
+        if repeats or self._replaces(*_PER_PARAMETER):
             super()._update(grads)
             return
         # Everything is checked before anything changes.
@@ -147,6 +154,51 @@ class RuleOptimizer(Optimizer8bit):
         self._plans = {position: update.plan for position, (update, _) in prepared.items()}
         for update, states in prepared.values():
             _run(update, states)
+        if all(self._plans.values()):
+            self._last_batches = [[] for _ in self.param_groups]
+            for (gindex, _), (update, _) in prepared.items():
+                self._last_batches[gindex].append(list(update.batch.positions))
+
+    def _step_as_before(self) -> bool:
+        # With many small parameters, sorting them into batches takes longer than the GPU's work.
+        last = self._last_batches
+        if last is None or len(last) != len(self.param_groups) or self._has_overrides:
+            return False
+        if self._replaces(*_PER_PARAMETER):
+            return False
+        prepared = []
+        for gindex, (group, batches) in enumerate(zip(self.param_groups, last, strict=True)):
+            grads = list(map(_grad, group["params"]))
+            if sum(map(is_not, grads, repeat(None))) != sum(map(len, batches)):
+                return False
+            for pindices in batches:
+                if not (members := self._same_members(group, grads, pindices)):
+                    return False
+                if not (update := ops.repeat(*self._batch(gindex, group, members), self._plans[gindex, pindices[0]])):
+                    return False
+                prepared.append((update, members.states))
+        for update, states in prepared:
+            _run(update, states)
+        return True
+
+    def _same_members(self, group: Config, grads: list[Any], pindices: list[int]) -> _Members | None:
+        """The parameters at these positions, or None if they differ in a way that a plan would not see."""
+        params = group["params"]
+        if pindices[-1] >= len(params):
+            return None
+        if len(pindices) < len(params):
+            params, grads = (list(map(column.__getitem__, pindices)) for column in (params, grads))
+        if any(map(is_, grads, repeat(None))) or is_sharded(params[0]):
+            return None
+        states = list(map(self.state.__getitem__, params))
+        books = (
+            map(is_, map(dict.get, states, repeat(key)), repeat(states[0].get(key))) for key in self._rule.book_keys
+        )
+        return _Members(pindices, params, grads, states) if all(states) and all(map(all, books)) else None
+
+    @property
+    def _has_overrides(self) -> bool:
+        return bool(self._overrides or self.mng.pid2config or self.mng.index2config)
 
     def _batches(self, gindex: int, group: Config, grads: Mapping[int, Tensor]) -> Iterator[_Members]:
         """A group's parameters, split by device, storage, sharding and overrides. The `map`s save host time."""
@@ -165,7 +217,7 @@ class RuleOptimizer(Optimizer8bit):
         traits += [list(map(id, map(dict.get, states, repeat(key)))) for key in self._rule.book_keys]
         if any(map(is_sharded, set(map(type, params)))):
             traits.append(list(map(layout, params)))
-        if self._overrides or self.mng.pid2config or self.mng.index2config:
+        if self._has_overrides:
             overrides = map(self._override, zip(repeat(gindex), pindices), params)
             traits.append([(*override, *map(id, override.values())) for override in overrides])
         columns: tuple[list[Any], ...] = pindices, params, list(grads.values()), states
@@ -179,6 +231,10 @@ class RuleOptimizer(Optimizer8bit):
             yield _Members(*(list(map(column.__getitem__, items)) for column in columns))
 
     def _prepare(self, gindex: int, group: Config, members: _Members) -> tuple[Update, Sequence[Config]]:
+        plan = self._plans.get((gindex, members.pindices[0]))
+        return ops.prepare(*self._batch(gindex, group, members), plan), members.states
+
+    def _batch(self, gindex: int, group: Config, members: _Members) -> tuple[Settings, Batch]:
         pindices, params, grads, states = members
         settings = settings_from(self._rule, self.get_config(gindex, pindices[0], group))
         counters = self._step_counts.counters(params)
@@ -203,7 +259,7 @@ class RuleOptimizer(Optimizer8bit):
                 grads=list(map(shard_like, grads, params)),
                 sum_over_shards=partial(sum_over_shards, params[0]),
             )
-        return prepare(settings, batch, self._plans.get((gindex, pindices[0]))), states
+        return settings, batch
 
 
 def _new_unorm(p: Tensor) -> Tensor:

@@ -1,0 +1,30 @@
+"""Tells quickly whether many tensors still have the class, dtype, device, shape and strides that they had."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def _describe(tensors: Sequence[Tensor]) -> list[tuple[object, ...]]:
+    return [(type(t), t.dtype, t.device, t.shape, t.layout is torch.strided and t.stride()) for t in tensors]
+
+
+def _guards(tensors: Sequence[Tensor]) -> Any:
+    """torch.compile's comparison, which is private, and ten times quicker than `_describe`. None if it won't serve."""
+    try:
+        guards = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        # It refuses a tensor that appears twice.
+        return guards if guards.check(*tensors) else None
+    except (AttributeError, TypeError):
+        return None
+
+
+def same_forms_as(tensors: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:
+    """A test that passes only for tensors like these, which it does not keep alive. It may fail for some that are."""
+    if guards := _guards(tensors):
+        count = len(tensors)
+        return lambda others: len(others) == count and guards.check(*others)
+    described = _describe(tensors)
+    return lambda others: _describe(others) == described
