@@ -4,6 +4,7 @@ The weights are random. Decoding one sequence is bound by the host, so this meas
 """
 
 import copy
+import logging
 import statistics
 import time
 
@@ -20,7 +21,7 @@ CONFIG = {
     "num_hidden_layers": 8,
     "vocab_size": 32000,
 }
-PROMPT_TOKENS, NEW_TOKENS, ROUNDS = 16, 24, 5
+PROMPT_TOKENS, NEW_TOKENS, ROUNDS = 16, 24, 15
 
 
 def converted(model, library, make_layer):
@@ -42,6 +43,7 @@ def milliseconds_per_token(model, prompt):
 
 
 def measure(library):
+    logging.disable(logging.WARNING)  # bitsandbytes logs every cast of bfloat16, which would count against it
     torch.manual_seed(0)
     with torch.device("cuda"):
         dense = LlamaForCausalLM(LlamaConfig(**CONFIG)).bfloat16().eval()

@@ -28,7 +28,8 @@ def exchange(tmp_path_factory, pytestconfig):
         ours = {"written": crossing.write(our_folder, device)}
         path = upstream.installed(pytestconfig.cache), upstream.TESTS
         command = "-m", crossing.__name__, their_folder, our_folder, device
-        upstream.run(*command, path=path, BNB_TEST_CAUSAL_LM=causal_lm.folder())
+        # A pin for our plugins may name a library that upstream lacks.
+        upstream.run(*command, path=path, BNB_TEST_CAUSAL_LM=causal_lm.folder(), BNB_CUDA_VERSION="")
         theirs = torch.load(their_folder / "report.pt", weights_only=True)
         ours["read"] = crossing.read(their_folder, device)
         for side, folder in (ours, our_folder), (theirs, their_folder):
