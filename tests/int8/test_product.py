@@ -1,11 +1,13 @@
 """The whole LLM.int8 product against float64, by the reference and by every kernel."""
 
+import copy
 import threading
 
 import pytest
 import torch
 
 import bnb_core.functional as F
+from bnb_core.cuda.gpu import _gpus
 from bnb_core.ops.int8 import int8_linear
 
 # Relative errors: one rounding of the result, and for float32 the outliers' rounding to tf32.
@@ -27,7 +29,10 @@ def place(request, monkeypatch):
     gpu = request.getfixturevalue("gpu")
     if request.param != "default" and f"int8_{request.param}" not in gpu.families:
         pytest.skip(f"this GPU and plugin have no {request.param} kernel")
-    monkeypatch.setattr(gpu, "families", gpu.families - HIDDEN[request.param])
+    # Plans are remembered for each Gpu object.
+    lesser = copy.copy(gpu)
+    lesser.families -= HIDDEN[request.param]
+    monkeypatch.setitem(_gpus, gpu.index, lesser)
     return "cuda"
 
 

@@ -79,8 +79,8 @@ def test_many_tensors_of_mixed_types_step_as_each_would_alone(name):
 def test_a_step_is_one_launch(monkeypatch):
     optimizer = make("AdamW8bit", parameters(DEVICE, torch.bfloat16, [(4096,)] * 448))
     train(optimizer, [0])
-    launches, launch = [], Launcher.__call__
-    monkeypatch.setattr(Launcher, "__call__", lambda *arguments: launches.append(launch(*arguments)))
+    launches, launch = [], Launcher._submit
+    monkeypatch.setattr(Launcher, "_submit", lambda *arguments: launches.append(launch(*arguments)))
     train(optimizer, [1])
     assert len(launches) == 1
 

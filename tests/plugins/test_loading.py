@@ -15,7 +15,7 @@ from plugins.fakes import image_of
 from plugins.mock_driver import Launch, MockDriver
 
 KERNEL = "quantize_8bit_f32"
-ARGUMENTS = (0x1000, 0x2000, 0x3000, 1 << 33, 6, 0x4000, 0)
+ARGUMENTS = (0x1000, 0x2000, 0x3000, 1 << 33, 6, 0x4000)
 STREAM = 0x7F00_0000_0000
 
 
@@ -84,6 +84,17 @@ def test_launch_from_a_thread_without_a_context(install, mock_driver, early):
     launch(early=early)
     assert mock_driver.launches == [Launch(KERNEL, 1, (4, 3, 2, 512, 1, 1, 64), STREAM, early, ARGUMENTS)]
     assert mock_driver.contexts == [1]
+
+
+@pytest.mark.parametrize("late", [(), (0,), (1, 3), (4,), (0, 1, 2, 3, 4, 5)], ids=str)
+def test_a_bound_launch_equals_a_plain_one_on_the_stream_of_its_time(install, mock_driver, monkeypatch, late):
+    install("12.8")
+    known = [... if position in late else value for position, value in enumerate(ARGUMENTS)]
+    bound = gpu_for(on(0)).kernel(KERNEL).bind((4, 3, 2), 512, 64, *known, early=True)
+    monkeypatch.setattr(launcher, "current_stream", lambda index: 2 * STREAM)
+    launch(early=True)
+    bound(*(ARGUMENTS[position] for position in late))
+    assert mock_driver.launches == [Launch(KERNEL, 1, (4, 3, 2, 512, 1, 1, 64), 2 * STREAM, True, ARGUMENTS)] * 2
 
 
 def test_launch_on_another_device_leaves_the_current_one(install, mock_driver):

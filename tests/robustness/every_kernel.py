@@ -116,10 +116,10 @@ def int8_products(gpu, device):
         x = torch.randn(m, k).clamp(-5, 5)
         x[-1, k - outliers :] = 9
         for dtype in FLOATS:
-            rows = x.to(dtype).to(device)
-            int8.linear(route, rows, weight, scales, noise(device, dtype, n), 6.0, m)
+            rows, bias = x.to(dtype).to(device), noise(device, dtype, n)
+            int8.prepare_linear(route, rows, weight, scales, bias, 6.0, m)(rows)
             int8.dequantize_rows(route, weight, scales, n, k, dtype)
-        # `linear` keeps the codes, scales and outliers in one allocation, where an overrun would not show.
+        # The layer keeps the codes, scales and outliers in one allocation, where an overrun would not show.
         int8.quantize_rows(route, rows, m, k, 6.0)
         codes, _, _ = int8.quantize_rows(route, rows, m, k, 0.0)
         int8.integer_product(route, codes, weight, torch.empty(m, n, dtype=torch.int32, device=device), m)
@@ -161,16 +161,16 @@ def missed_by(parts, gpu, device):
     missed = {name for name, (family, _) in KERNELS.items() if family.name in gpu.families}
     if PORTABLE not in gpu.families:  # only tensor-core kernels split K
         missed = {name for name in missed if not name.startswith("sum_partials")}
-    launch = Launcher.__call__
+    launch = Launcher._submit
 
-    def record(launcher, *args, **options):
-        missed.discard(launcher._name)
-        launch(launcher, *args, **options)
+    def record(launcher, *args):
+        missed.discard(launcher._kernel.name)
+        launch(launcher, *args)
 
     # With so few multiprocessors, small problems already give a CTA many rows and several tiles.
     small = copy.copy(gpu)
     small.multiprocessors = 2
-    with mock.patch.object(Launcher, "__call__", record):
+    with mock.patch.object(Launcher, "_submit", record):
         for name in parts:
             print(name, flush=True)
             PARTS[name](small, device)

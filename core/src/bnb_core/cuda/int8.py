@@ -1,5 +1,6 @@
 """Launches the kernels of LLM.int8. No size may be zero. Pointers are integers, 0 for none."""
 
+from collections.abc import Callable
 from math import nan
 from typing import NamedTuple
 
@@ -24,20 +25,35 @@ class OutlierList(NamedTuple):
         return self.words[1 : 1 + int(self.words[0])].long()
 
 
-def _quantize(gpu: Gpu, x: Tensor, codes: int, scales: int, outliers: int, m: int, k: int, threshold: float) -> None:
-    flag, quantize = plan_quantize(gpu, x.dtype, m, k)
-    values, flags = x.data_ptr(), 0
-    if flag and threshold:
-        words = x.new_zeros(-(-k // 32), dtype=int32)
-        flags = words.data_ptr()
-        flag(values, flags, m, k, threshold)
-    quantize(values, flags, codes, scales, outliers, m, k, threshold or nan, early=gpu.starts_early)
+Linear = Callable[[Tensor], tuple[Tensor, OutlierList | None]]
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def _quantizer(
+    gpu: Gpu, dtype: torch.dtype, m: int, k: int, threshold: float
+) -> Callable[[Tensor, int, int, int], None]:
+    """A function of the input, and of where its codes, its scales and its outliers go."""
+    flag, plan = plan_quantize(gpu, dtype, m, k)
+    quantize = plan.bind(..., ..., ..., ..., ..., m, k, threshold or nan, early=gpu.starts_early)
+    if not (flag and threshold):
+        return lambda x, codes, scales, outliers: quantize(x.data_ptr(), 0, codes, scales, outliers)
+    mark = flag.bind(..., ..., m, k, threshold)
+
+    def mark_and_quantize(x: Tensor, codes: int, scales: int, outliers: int) -> None:
+        flags = x.new_zeros(-(-k // 32), dtype=int32)
+        mark(x.data_ptr(), flags.data_ptr())
+        quantize(x.data_ptr(), flags.data_ptr(), codes, scales, outliers)
+
+    return mark_and_quantize
 
 
 def quantize_rows(gpu: Gpu, x: Tensor, m: int, k: int, threshold: float) -> tuple[Tensor, Tensor, OutlierList | None]:
     codes, scales = x.new_empty(x.shape, dtype=torch.int8), x.new_empty(m, dtype=torch.float32)
     words = x.new_empty(1 + k, dtype=int32) if threshold else None
-    _quantize(gpu, x, codes.data_ptr(), scales.data_ptr(), 0 if words is None else words.data_ptr(), m, k, threshold)
+    _quantizer(gpu, x.dtype, m, k, threshold)(x, codes.data_ptr(), scales.data_ptr(), _address(words))
     return codes, scales, None if words is None else OutlierList(words)
 
 
@@ -47,28 +63,61 @@ def dequantize_rows(gpu: Gpu, codes: Tensor, scales: Tensor, m: int, k: int, dty
     return out
 
 
-def _multiply(gpu: Gpu, out: Tensor, arguments: tuple[int, ...], readable_rows: int, after_quantize: bool) -> None:
-    """`arguments` are a product's in the kernel table. The memory of the codes has room for `readable_rows`."""
-    codes, _, x, outliers, weight, _, _, _, m, n, k = arguments
-    launch, may_start_early, uses_maps, gather, capacity = plan_product(
-        gpu, gpu.families, out.dtype, m, n, k, (codes | weight) % 16
-    )
-    early = after_quantize and may_start_early and gpu.starts_early
-    if not uses_maps:
-        launch(*arguments, early=early)
-        return
-    codes_map = gathered_map = planes(gpu.device, codes, readable_rows, k, TILE, TILE, 1)
-    if gather and outliers:
-        gathered = out.new_empty(m + n, capacity, dtype=int32)
-        gather(x, weight, outliers, gathered.data_ptr(), m, n, k, capacity, early=early)
-        gathered_map = planes(gpu.device, gathered.data_ptr(), m + n, 4 * capacity, TILE, TILE, 1)
-    launch(codes_map, planes(gpu.device, weight, n, k, TILE, TILE, 1), gathered_map, capacity, *arguments, early=early)
+def _multiplier(
+    gpu: Gpu,
+    dtype: torch.dtype,
+    m: int,
+    weight: Tensor,
+    weight_scales: Tensor | None,
+    bias: Tensor | None,
+    *,
+    misalignment: int,
+    readable_rows: int,
+    after_quantize: bool,
+) -> Callable[[int, int, int, int, int], None]:
+    """A function of where the codes, their scales, the input, its outliers and the result are.
+
+    `misalignment` is that of the codes, whose memory has room for `readable_rows`.
+    """
+    (n, k), weight_at, device = weight.shape, weight.data_ptr(), weight.device
+    plan = plan_product(gpu, dtype, m, n, k, (misalignment | weight_at) % 16)
+    early, capacity = after_quantize and plan.may_start_early and gpu.starts_early, plan.capacity
+    arguments = ..., ..., ..., ..., weight_at, _address(weight_scales), _address(bias), ..., m, n, k
+    if not plan.uses_maps:
+        return plan.launch.bind(*arguments, early=early)
+
+    def tiles(rows: int, row_bytes: int, address: int) -> bytes:
+        return planes(gpu.device, rows, row_bytes, TILE, TILE, 1, address)
+
+    launch = plan.launch.bind(..., tiles(n, k, weight_at), ..., capacity, *arguments, early=early)
+    gather = plan.gather and plan.gather.bind(..., weight_at, ..., ..., m, n, k, capacity, early=early)
+
+    def by_maps(codes: int, scales: int, x: int, outliers: int, out: int) -> None:
+        codes_map = gathered_map = tiles(readable_rows, k, codes)
+        if gather and outliers:
+            gathered = torch.empty(m + n, capacity, dtype=int32, device=device)
+            gather(x, outliers, gathered.data_ptr())
+            gathered_map = tiles(m + n, 4 * capacity, gathered.data_ptr())
+        launch(codes_map, gathered_map, codes, scales, x, outliers, out)
+
+    return by_maps
+
+
+def _multiply(
+    gpu: Gpu,
+    m: int,
+    inputs: tuple[Tensor | None, ...],
+    weights: tuple[Tensor, Tensor | None, Tensor | None],
+    out: Tensor,
+) -> None:
+    """`inputs` are the codes, their scales, the unquantized input and its outliers."""
+    codes, scales, x, outliers = map(_address, inputs)
+    multiply = _multiplier(gpu, out.dtype, m, *weights, misalignment=codes, readable_rows=m, after_quantize=False)
+    multiply(codes, scales, x, outliers, out.data_ptr())
 
 
 def integer_product(gpu: Gpu, codes: Tensor, weight: Tensor, out: Tensor, m: int) -> None:
-    _multiply(
-        gpu, out, (codes.data_ptr(), 0, 0, 0, weight.data_ptr(), 0, 0, out.data_ptr(), m, *weight.shape), m, False
-    )
+    _multiply(gpu, m, (codes, None, None, None), (weight, None, None), out)
 
 
 def product(
@@ -82,37 +131,37 @@ def product(
     x: Tensor | None,
     columns: Tensor | None,
 ) -> Tensor:
-    m = len(codes)
-    out = codes.new_empty(m, len(weight), dtype=dtype)
+    out = codes.new_empty(len(codes), len(weight), dtype=dtype)
     outliers = None if columns is None else torch.nn.functional.pad(columns.int(), (1, 0), value=len(columns))
-    tensors = codes, row_scales, x, outliers, weight, weight_scales, bias, out
-    pointers = (0 if tensor is None else tensor.data_ptr() for tensor in tensors)
-    _multiply(gpu, out, (*pointers, m, *weight.shape), m, False)
+    _multiply(gpu, len(codes), (codes, row_scales, x, outliers), (weight, weight_scales, bias), out)
     return out
 
 
-def linear(
+def prepare_linear(
     gpu: Gpu, x: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor | None, threshold: float, m: int
-) -> tuple[Tensor, OutlierList | None]:
+) -> Linear:
+    """The layer's product for any contiguous input of this shape and dtype. It holds addresses, not tensors."""
     n, k = weight.shape
+    shape = *x.shape[:-1], n
     # The copy engine is slow to make up the missing rows of a tile.
     readable = m if m <= 32 else -(-m // TILE) * TILE
     # Sizes in words. The codes start at a multiple of 128 bytes.
     for_list, for_scales, for_codes = (k + 32) & -32, (m + 31) & -32, (readable * k + 3) // 4
-    if readable * k <= _SHARED_ELEMENTS:
-        words = x.new_empty(for_list + for_scales + for_codes, dtype=int32)
-        outliers = words.data_ptr()
-        scales = outliers + 4 * for_list
-    else:
-        words, scratch = x.new_empty(for_list, dtype=int32), x.new_empty(for_scales + for_codes, dtype=int32)
-        outliers, scales = words.data_ptr(), scratch.data_ptr()
-    codes = scales + 4 * for_scales
-    if not threshold:
-        outliers = 0
-    *leading, _ = x.shape
-    out = x.new_empty(*leading, n)
-    _quantize(gpu, x, codes, scales, outliers, m, k, threshold)
-    inputs = codes, scales, x.data_ptr(), outliers
-    weights = weight.data_ptr(), weight_scales.data_ptr(), 0 if bias is None else bias.data_ptr()
-    _multiply(gpu, out, (*inputs, *weights, out.data_ptr(), m, n, k), readable, True)
-    return out, OutlierList(words) if threshold else None
+    quantize = _quantizer(gpu, x.dtype, m, k, threshold)
+    multiply = _multiplier(
+        gpu, x.dtype, m, weight, weight_scales, bias, misalignment=0, readable_rows=readable, after_quantize=True
+    )
+
+    def linear(x: Tensor) -> tuple[Tensor, OutlierList | None]:
+        if readable * k <= _SHARED_ELEMENTS:
+            words = x.new_empty(for_list + for_scales + for_codes, dtype=int32)
+            scales = words.data_ptr() + 4 * for_list
+        else:
+            words, scratch = x.new_empty(for_list, dtype=int32), x.new_empty(for_scales + for_codes, dtype=int32)
+            scales = scratch.data_ptr()
+        codes, outliers, out = scales + 4 * for_scales, words.data_ptr() if threshold else 0, x.new_empty(*shape)
+        quantize(x, codes, scales, outliers)
+        multiply(codes, scales, x.data_ptr(), outliers, out.data_ptr())
+        return out, OutlierList(words) if threshold else None
+
+    return linear

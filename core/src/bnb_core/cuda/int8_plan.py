@@ -2,16 +2,15 @@
 
 import functools
 from collections.abc import Callable
+from types import EllipsisType
 from typing import NamedTuple
 
 import torch
 
 from ..plugins.table import int8 as table
 from .gpu import TYPE_NAMES, Gpu
+from .launcher import Grid, Launcher
 from .tiles import ceil_div
-
-# A kernel with its grid, waiting for its arguments.
-Launch = Callable[..., None]
 
 # The rows, and the bytes of each, in a tile.
 TILE = 128
@@ -24,8 +23,21 @@ _LONGEST_TENSOR_CORE_ROW = 2**17 - 16
 _GATHER_ROWS, _GATHERED_COLUMNS = 256, 512
 
 
+class Launch(NamedTuple):
+    """A kernel with its grid, waiting for its arguments."""
+
+    kernel: Launcher
+    geometry: tuple[Grid, int, int]
+
+    def __call__(self, *args: float | bytes) -> None:
+        self.kernel(*self.geometry, *args)
+
+    def bind(self, *args: float | bytes | EllipsisType, early: bool = False) -> Callable[..., None]:
+        return self.kernel.bind(*self.geometry, *args, early=early)
+
+
 def _launch(gpu: Gpu, name: str, ctas: int, threads: int, shared_bytes: int = 0, ctas_down: int = 1) -> Launch:
-    return functools.partial(gpu.kernel(name), (ctas, ctas_down, 1), threads, shared_bytes)
+    return Launch(gpu.kernel(name), ((ctas, ctas_down, 1), threads, shared_bytes))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -77,11 +89,9 @@ def _wgmma(gpu: Gpu, kind: str, m: int, n: int, k: int) -> ProductPlan:
 
 
 @functools.lru_cache(maxsize=4096)
-def plan_product(
-    gpu: Gpu, families: frozenset[str], dtype: torch.dtype, m: int, n: int, k: int, misalignment: int
-) -> ProductPlan:
+def plan_product(gpu: Gpu, dtype: torch.dtype, m: int, n: int, k: int, misalignment: int) -> ProductPlan:
     """`misalignment` is zero if both matrices start at a multiple of 16 bytes."""
-    kind = TYPE_NAMES.get(dtype, "i32")
+    kind, families = TYPE_NAMES.get(dtype, "i32"), gpu.families
     if misalignment or k % 16 or k > _LONGEST_TENSOR_CORE_ROW or "int8_mma" not in families:
         launch = _launch(gpu, f"int8_general_{kind}", ceil_div(m, 8) * ceil_div(n, 32), table.GENERAL_THREADS)
         return ProductPlan(launch, may_start_early=False)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Protocol
 
 import torch
@@ -88,11 +89,12 @@ def prepare(
         return None
     tokens = GENERAL_TOKENS[m > experts]
     grid = ceil_div(n, GENERAL_THREADS // 32) * _token_tiles(m, tokens, experts), 1, 1
-    launch = gpu.kernel(f"matmul4_general_{dtype}_{tokens}")
+    kernel = gpu.kernel(f"matmul4_general_{dtype}_{tokens}")
+    launch = kernel.bind(grid, GENERAL_THREADS, 0, ..., packed_at, bias_at, ..., *weights)
 
     def general(x: Tensor, out: Tensor | None = None) -> Tensor:
-        out = x.new_empty(shape) if out is None else out
-        launch(grid, GENERAL_THREADS, 0, x.data_ptr(), packed_at, bias_at, out.data_ptr(), *weights)
+        out = x.new_empty(*shape) if out is None else out
+        launch(x.data_ptr(), out.data_ptr())
         return out
 
     return general
@@ -107,31 +109,36 @@ def _tiled(
 ) -> Product:
     (m, n, k), experts = weights[:3], weights[-1]
     (function, tokens, granule, _), splits, early = plan.tiling, plan.splits, gpu.starts_early
-    multiply = gpu.kernel(f"{function}_{dtype}_{tokens}_{granule}")
+    kernel = gpu.kernel(f"{function}_{dtype}_{tokens}_{granule}")
     launch = (_token_tiles(m, tokens, experts), plan.groups, splits), plan.threads, plan.shared_bytes
     constants = *weights, gain, plan.geometry
 
     # Hopper's kernels take tensor maps where the portable ones take addresses.
-    mapped, device, box = function != PORTABLE, gpu.device, (plan.stored_tokens, 2 * plan.k_warps)
-    operand = planes(device, packed, experts * n, k // 2, 64, plan.rows, plan.k_warps) if mapped else packed
-
-    def locate(x: Tensor) -> int | bytes:
-        return planes(device, x.data_ptr(), m, 2 * k, 128, *box) if mapped else x.data_ptr()
-
-    def whole(x: Tensor, out: Tensor | None = None) -> Tensor:
-        out = x.new_empty(shape) if out is None else out
-        multiply(*launch, locate(x), operand, bias, out.data_ptr(), 0, *constants, early=early)
-        return out
+    operand: int | bytes = packed
+    locate: Callable[[int], int | bytes] = int
+    if function != PORTABLE:
+        operand = planes(gpu.device, experts * n, k // 2, 64, plan.rows, plan.k_warps, packed)
+        locate = functools.partial(planes, gpu.device, m, 2 * k, 128, plan.stored_tokens, 2 * plan.k_warps)
 
     if splits == 1:
+        multiply = kernel.bind(*launch, ..., operand, bias, ..., 0, *constants, early=early)
+
+        def whole(x: Tensor, out: Tensor | None = None) -> Tensor:
+            out = x.new_empty(*shape) if out is None else out
+            multiply(locate(x.data_ptr()), out.data_ptr())
+            return out
+
         return whole
-    add, add_grid = gpu.kernel(f"sum_partials_{dtype}"), (ceil_div(m * n, 4 * SUM_THREADS), 1, 1)
+
+    multiply = kernel.bind(*launch, ..., operand, 0, 0, ..., *constants, early=early)
+    add_launch = (ceil_div(m * n, 4 * SUM_THREADS), 1, 1), SUM_THREADS, 0
+    add = gpu.kernel(f"sum_partials_{dtype}").bind(*add_launch, ..., bias, ..., splits, m * n, n, early=early)
 
     def split(x: Tensor, out: Tensor | None = None) -> Tensor:
-        out = x.new_empty(shape) if out is None else out
+        out = x.new_empty(*shape) if out is None else out
         partials = x.new_empty(splits * m * n, dtype=torch.float32)
-        multiply(*launch, locate(x), operand, 0, 0, partials.data_ptr(), *constants, early=early)
-        add(add_grid, SUM_THREADS, 0, partials.data_ptr(), bias, out.data_ptr(), splits, m * n, n, early=early)
+        multiply(locate(x.data_ptr()), partials.data_ptr())
+        add(partials.data_ptr(), out.data_ptr())
         return out
 
     return split

@@ -14,7 +14,7 @@ _FETCH_128_BYTES = 2  # CU_TENSOR_MAP_L2_PROMOTION_L2_128B
 
 @functools.lru_cache(maxsize=8192)
 def planes(
-    device: driver.Device, address: int, rows: int, row_bytes: int, width: int, box_rows: int, box_planes: int
+    device: driver.Device, rows: int, row_bytes: int, width: int, box_rows: int, box_planes: int, address: int
 ) -> bytes:
     """A matrix seen as u8[row_bytes / width][rows][width], copied `box_planes` by `box_rows` at a time.
 

@@ -1,7 +1,7 @@
 """The operator that multiplies groups of rows, each by its own expert in a stack of 4-bit weights."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -102,7 +102,8 @@ def grouped_gemm_4bit(
     operands = B, absmax, codes, book, offset, starts
     # `starts` is new at every step, but the allocator soon gives it the same addresses again.
     key = key_of(gpu, A, operands, quant_type, blocksize, group, *shapeB) if gpu else ()
-    if product := recall(key):
+    product: Callable[[Tensor], Tensor] | None = recall(key)
+    if product:
         return product(A)
 
     scales = Scales(blocksize, absmax, codes, book, offset, group)

@@ -11,6 +11,7 @@ from ..cuda.int8 import OutlierList as OutlierList
 from ..reference import int8 as reference
 from .checks import FLOATS, check_choice, check_device, check_memory, check_out, checked, contiguous_output
 from .library import operator
+from .prepared import key_of, recall, remember
 
 # Kernels number rows in 32 bits, and each of 32 lanes sums its share of a row in int32.
 _MAX_ROWS = 2**30
@@ -244,15 +245,25 @@ def linear_and_outliers(
     x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, threshold: float
 ) -> tuple[Tensor, Tensor | OutlierList | None]:
     """`int8_linear`, and the outlier columns it found. Kernels leave those on the GPU, unread."""
+    x, gpu, operands = x.contiguous(), gpu_for(x), (weight, scales, bias)
+    key = key_of(gpu, x, operands, threshold, weight.shape) if gpu else ()
+    linear: kernels.Linear | None = recall(key)
+    if linear:
+        return linear(x)
+
     m, k = _matrix_shape("the input", x, FLOATS)
     check_threshold(threshold)
     device = x.device
-    x, weight = x.contiguous(), _checked_weight(weight, k, device)
+    weight = _checked_weight(weight, k, device)
     n = weight.shape[0]
     scales = _checked_scales("The weight's scales (SCB)", scales, n, device)
+    casts_bias = bias is not None and bias.dtype is not x.dtype
     bias = _checked_bias(bias, x.dtype, n, device)
-    if (gpu := gpu_for(x)) and m and n and k:
-        return kernels.linear(gpu, x, weight, scales, bias, threshold, m)
+    if gpu and m and n and k:
+        linear = kernels.prepare_linear(gpu, x, weight, scales, bias, threshold, m)
+        if not casts_bias:  # a cast copy does not last
+            remember(key, linear, operands)
+        return linear(x)
     rows = x.view(m, k)
     codes, row_scales, columns = reference.quantize_rows(rows, threshold)
     y = reference.product(codes, row_scales, weight, scales, bias, x.dtype, rows, columns)

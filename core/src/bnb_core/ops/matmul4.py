@@ -1,6 +1,6 @@
 """The operators that multiply by a 4-bit weight."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -57,7 +57,8 @@ def _product(
         blocksize, absmax, codes, scale_book, offset, group = scales
         operands = packed, absmax, codes, scale_book, offset, bias, book
         key = key_of(gpu, x, operands, quant_type, blocksize, group, *shape)
-        if product := recall(key):
+        product: Callable[[Tensor], Tensor] | None = recall(key)
+        if product:
             return product(x)
 
     packed, scales, bias = _check(x, packed, scales, shape, quant_type, bias)

@@ -1,12 +1,14 @@
-"""Remembers 4-bit products that have passed their checks, since checking and planning outlast a small one."""
+"""Remembers products that have passed their checks, since checking and planning outlast a small one."""
+
+from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 
 from ..cuda.gpu import Gpu
-from ..cuda.matmul4 import Product
 
 _MOST_KEPT = 8192
-_products: dict[tuple[object, ...], Product] = {}
+_products: dict[tuple[object, ...], Callable[[Tensor], Any]] = {}
 
 
 def key_of(gpu: Gpu, x: Tensor, operands: tuple[Tensor | None, ...], *settings: object) -> tuple[object, ...]:
@@ -15,10 +17,10 @@ def key_of(gpu: Gpu, x: Tensor, operands: tuple[Tensor | None, ...], *settings: 
     return gpu, x.shape, x.dtype, x.data_ptr() % 16, *settings, *facts
 
 
-recall = _products.get
+recall: Callable[[tuple[object, ...]], Any] = _products.get
 
 
-def remember(key: tuple[object, ...], product: Product, operands: tuple[Tensor | None, ...]) -> None:
+def remember(key: tuple[object, ...], product: Callable[[Tensor], Any], operands: tuple[Tensor | None, ...]) -> None:
     # A strided operand was copied for this call, and the copy does not last.
     if all(tensor is None or tensor.is_contiguous() for tensor in operands):
         if len(_products) >= _MOST_KEPT:
