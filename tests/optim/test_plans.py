@@ -68,6 +68,8 @@ CHANGES = {
     "parameter removed": lambda optimizer, params: optimizer.param_groups[0]["params"].pop(0),
     "parameter twice": lambda optimizer, params: optimizer.param_groups[0]["params"].__setitem__(1, params[0]),
     "state cleared": lambda optimizer, params: optimizer.state.pop(params[1]),
+    "state emptied": lambda optimizer, params: optimizer.state[params[1]].clear(),
+    "state reordered": lambda optimizer, params: optimizer.state.update({params[0]: optimizer.state.pop(params[0])}),
     "step": lambda optimizer, params: optimizer.state[params[1]].update(step=50),
     "book": own_book,
     "override": lambda optimizer, params: optim.GlobalOptimManager.get_instance().override_config(params[1], "lr", 0.5),

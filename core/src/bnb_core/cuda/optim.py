@@ -21,6 +21,8 @@ _PAGED_BYTES_PER_LAUNCH = 256 << 20
 _WAVES = 4
 
 _nbytes = attrgetter("nbytes")
+# It is as distinct as `id`, which is ten times slower in a process with an audit hook.
+_identity = object.__hash__
 
 
 def _fingerprint(settings: Settings, batch: Batch) -> list[object]:
@@ -34,7 +36,7 @@ def _fingerprint(settings: Settings, batch: Batch) -> list[object]:
     found.append(list(map(Tensor.data_ptr, batch.params)))
     # The same object at the same address is the buffer that was checked.
     for tensors in (*batch.state.values(), batch.books, batch.counters):
-        found += list(map(Tensor.data_ptr, tensors)), list(map(id, tensors))
+        found += list(map(Tensor.data_ptr, tensors)), list(map(_identity, tensors))
     # A table is freed in the order of the stream that made it, and one made in a capture exists only on replay.
     capturing = torch.cuda.is_current_stream_capturing()
     return [*found, object() if capturing else torch.cuda.current_stream(batch.params[0].device)]

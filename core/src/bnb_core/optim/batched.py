@@ -1,12 +1,11 @@
 """Optimizers that follow one of the update rules, a whole group of parameters at a time."""
 
 import inspect
-from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import repeat
-from operator import attrgetter, is_, is_not, itemgetter
-from typing import Any, NamedTuple
+from operator import itemgetter
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,26 +16,17 @@ from ..ops import optim as ops
 from ..ops.optim import Update, find_rule
 from ..ops.optim_checks import check_dense
 from ..optimizer_step import Batch, Rule, Settings
-from ..sharding import is_sharded, layout, local, shard_like, sum_over_shards
+from ..sharding import is_sharded, local, shard_like, sum_over_shards
 from .base import ARGS_DEFAULTS, MockArgs, Optimizer8bit
 from .checkpoint import TENSOR_KEYS, conform
 from .manager import Config
+from .members import Lineup, Members, split
 from .moments import as_moments, from_moments, has_moments, is_flattened
 from .options import EXTRA_DEFAULTS, check_options, parse_betas, settings_from, uses_8bit
 from .resharding import has_runs, joined_state, local_state
 from .step_counts import refuse_capture
 
-_grad = attrgetter("grad")
 _PER_PARAMETER = "update_step", "get_config", "prefetch_state"
-
-
-class _Members(NamedTuple):
-    """Parameters of one group that can share a launch."""
-
-    pindices: list[int]
-    params: list[Tensor]
-    grads: list[Tensor]
-    states: list[Config]
 
 
 class RuleOptimizer(Optimizer8bit):
@@ -59,8 +49,7 @@ class RuleOptimizer(Optimizer8bit):
     def _forget_steps(self) -> None:
         super()._forget_steps()
         self._plans: dict[tuple[int, int], Plan | None] = {}
-        # For each group, the positions in each batch of the last step. None if that cannot be repeated.
-        self._last_batches: list[list[list[int]]] | None = None
+        self._lineup: Lineup | None = None
 
     def __getstate__(self) -> Config:
         return super().__getstate__() | {"optimizer_name": self.optimizer_name}
@@ -134,74 +123,49 @@ class RuleOptimizer(Optimizer8bit):
             raise ValueError("update_step needs a parameter that has a gradient")
         check_dense([p.grad])
         self._step_counts.reserve([p])
-        update, states = self._prepare(gindex, group, _Members([pindex], [p], [p.grad], [self.state[p]]))
+        members = Members(gindex, [pindex], [p], [p.grad], [self.state[p]])
+        update = ops.prepare(*self._batch(group, members), self._plans.get((gindex, pindex)))
         self._plans[gindex, pindex] = update.plan
-        _run(update, states)
+        _run(update, members)
 
     def _update(self, grads: Sequence[Mapping[int, Tensor]]) -> None:
+        self._lineup, groups = None, self.param_groups
         # One launch must not update a parameter twice.
-        repeats = any(len(set(map(id, group["params"]))) < len(group["params"]) for group in self.param_groups)
-        self._last_batches = None
+        repeats = any(len(set(map(id, group["params"]))) < len(group["params"]) for group in groups)
         if repeats or self._replaces(*_PER_PARAMETER):
             super()._update(grads)
             return
+        batches = [each for gindex, group in enumerate(groups) for each in self._batches(gindex, group, grads[gindex])]
         # Everything is checked before anything changes.
-        prepared = {
-            (gindex, members.pindices[0]): self._prepare(gindex, group, members)
-            for gindex, group in enumerate(self.param_groups)
-            for members in self._batches(gindex, group, grads[gindex])
-        }
-        self._plans = {position: update.plan for position, (update, _) in prepared.items()}
-        for update, states in prepared.values():
-            _run(update, states)
-        if all(self._plans.values()):
-            self._last_batches = [[] for _ in self.param_groups]
-            for (gindex, _), (update, _) in prepared.items():
-                self._last_batches[gindex].append(list(update.batch.positions))
+        updates = [
+            ops.prepare(*self._batch(groups[each.gindex], each), self._plans.get(each.position)) for each in batches
+        ]
+        self._plans = {each.position: update.plan for each, update in zip(batches, updates, strict=True)}
+        for update, members in zip(updates, batches, strict=True):
+            _run(update, members)
+        # A plan sees only the local part of a sharded parameter.
+        if all(self._plans.values()) and not self._has_overrides and not any(is_sharded(b.params[0]) for b in batches):
+            self._lineup = Lineup(groups, self.state, batches)
 
     def _step_as_before(self) -> bool:
-        # With many small parameters, sorting them into batches takes longer than the GPU's work.
-        last = self._last_batches
-        if last is None or len(last) != len(self.param_groups) or self._has_overrides:
+        if self._lineup is None or self._has_overrides or self._replaces(*_PER_PARAMETER):
             return False
-        if self._replaces(*_PER_PARAMETER):
+        groups = self.param_groups
+        if (batches := self._lineup.find(groups, self.state, self._rule.book_keys)) is None:
             return False
-        prepared = []
-        for gindex, (group, batches) in enumerate(zip(self.param_groups, last, strict=True)):
-            grads = list(map(_grad, group["params"]))
-            if sum(map(is_not, grads, repeat(None))) != sum(map(len, batches)):
-                return False
-            for pindices in batches:
-                if not (members := self._same_members(group, grads, pindices)):
-                    return False
-                if not (update := ops.repeat(*self._batch(gindex, group, members), self._plans[gindex, pindices[0]])):
-                    return False
-                prepared.append((update, members.states))
-        for update, states in prepared:
-            _run(update, states)
+        found = (ops.repeat(*self._batch(groups[each.gindex], each), self._plans[each.position]) for each in batches)
+        if len(updates := list(filter(None, found))) < len(batches):
+            return False
+        for update, members in zip(updates, batches, strict=True):
+            _run(update, members)
         return True
-
-    def _same_members(self, group: Config, grads: list[Any], pindices: list[int]) -> _Members | None:
-        """The parameters at these positions, or None if they differ in a way that a plan would not see."""
-        params = group["params"]
-        if pindices[-1] >= len(params):
-            return None
-        if len(pindices) < len(params):
-            params, grads = (list(map(column.__getitem__, pindices)) for column in (params, grads))
-        if any(map(is_, grads, repeat(None))) or is_sharded(params[0]):
-            return None
-        states = list(map(self.state.__getitem__, params))
-        books = (
-            map(is_, map(dict.get, states, repeat(key)), repeat(states[0].get(key))) for key in self._rule.book_keys
-        )
-        return _Members(pindices, params, grads, states) if all(states) and all(map(all, books)) else None
 
     @property
     def _has_overrides(self) -> bool:
         return bool(self._overrides or self.mng.pid2config or self.mng.index2config)
 
-    def _batches(self, gindex: int, group: Config, grads: Mapping[int, Tensor]) -> Iterator[_Members]:
-        """A group's parameters, split by device, storage, sharding and overrides. The `map`s save host time."""
+    def _batches(self, gindex: int, group: Config, grads: Mapping[int, Tensor]) -> Iterator[Members]:
+        """A group's parameters that have gradients, each with state, in batches that can share a launch."""
         pindices = list(grads)
         params = list(map(group["params"].__getitem__, pindices))
         states = list(map(self.state.__getitem__, params))
@@ -212,30 +176,11 @@ class RuleOptimizer(Optimizer8bit):
                     self.init_state(group, p, gindex, pindex)
             states = list(map(self.state.__getitem__, params))
             self._step_counts.reserve(params)
+        overrides = map(self._override, zip(repeat(gindex), pindices), params) if self._has_overrides else None
+        return split(Members(gindex, pindices, params, list(grads.values()), states), self._rule.book_keys, overrides)
 
-        traits: list[list[Hashable]] = [list(map(Tensor.get_device, params))]
-        traits += [list(map(id, map(dict.get, states, repeat(key)))) for key in self._rule.book_keys]
-        if any(map(is_sharded, set(map(type, params)))):
-            traits.append(list(map(layout, params)))
-        if self._has_overrides:
-            overrides = map(self._override, zip(repeat(gindex), pindices), params)
-            traits.append([(*override, *map(id, override.values())) for override in overrides])
-        columns: tuple[list[Any], ...] = pindices, params, list(grads.values()), states
-        if all(len(set(trait)) == 1 for trait in traits):
-            yield _Members(*columns)
-            return
-        batches = defaultdict(list)
-        for item, key in enumerate(zip(*traits, strict=True)):
-            batches[key].append(item)
-        for items in batches.values():
-            yield _Members(*(list(map(column.__getitem__, items)) for column in columns))
-
-    def _prepare(self, gindex: int, group: Config, members: _Members) -> tuple[Update, Sequence[Config]]:
-        plan = self._plans.get((gindex, members.pindices[0]))
-        return ops.prepare(*self._batch(gindex, group, members), plan), members.states
-
-    def _batch(self, gindex: int, group: Config, members: _Members) -> tuple[Settings, Batch]:
-        pindices, params, grads, states = members
+    def _batch(self, group: Config, members: Members) -> tuple[Settings, Batch]:
+        gindex, pindices, params, grads, states = members
         settings = settings_from(self._rule, self.get_config(gindex, pindices[0], group))
         counters = self._step_counts.counters(params)
         eight_bit = "qmap1" in states[0]
@@ -266,7 +211,7 @@ def _new_unorm(p: Tensor) -> Tensor:
     return torch.zeros(1, dtype=torch.float32, device=p.device)
 
 
-def _run(update: Update, states: Sequence[Config]) -> None:
+def _run(update: Update, members: Members) -> None:
     update.run()
-    for state, step in zip(states, update.batch.steps, strict=True):
+    for state, step in zip(members.states, update.batch.steps, strict=True):
         state["step"] = step
