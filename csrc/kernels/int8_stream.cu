@@ -51,6 +51,20 @@ DEVICE void add_outliers(f32 (&values)[kRowTiles][kTokenTiles][4], const Product
   }
 }
 
+// Calls visit(r, t, i, slot) for each of a lane's sums, with its place in the warp's u32[tokens][kPitch].
+template <int kRowTiles, int kTokenTiles, int kPitch, typename Visit>
+DEVICE void for_each_sum(u32* slots, Visit visit) {
+  slots += threadIdx.x % 4 * 2 * kPitch + threadIdx.x % kWarp / 4;
+#pragma unroll
+  for (int r = 0; r < kRowTiles; ++r) {
+#pragma unroll
+    for (int t = 0; t < kTokenTiles; ++t) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) visit(r, t, i, slots[(8 * t + i % 2) * kPitch + 16 * r + 8 * (i / 2)]);
+    }
+  }
+}
+
 // A CTA takes `kTokens` tokens and kRows = max(16, kTokens) weight rows, and its warps take turns at 128 columns.
 // Weights go straight from memory into operand A. A dot product ignores the order of its terms,
 // so each lane simply reads 16 consecutive bytes of both operands.
@@ -83,8 +97,29 @@ DEVICE void int8_stream(PRODUCT_PARAMS) {
   wait_for_previous_kernel();
   inputs.template read<Caching::kKeep>(k - column, warps * kStep);
 
+  const i32 count = p.outlier_count();
+  u32* const own_sums = partial_sums + warp * kTokens * kPitch;
+
+  // Outliers come first, so that the main loop finds their weights in L2. Afterwards they would be read twice.
+  const bool has_outliers = 8 * warp < count;
+  if constexpr (kScaled<T>) {
+    if (has_outliers) {
+      f32 values[kRowTiles][kTokenTiles][4] = {};
+#pragma unroll 1
+      for (i32 first = 8 * warp; first < count; first += 8 * warps) {
+        add_outliers(values, p, first_token, first_row, first, count);
+      }
+      for_each_sum<kRowTiles, kTokenTiles, kPitch>(
+          own_sums, [&](int r, int t, int i, u32& slot) { slot = __float_as_uint(values[r][t][i]); });
+      // Reading these again is cheaper than keeping them in registers.
+#pragma unroll
+      for (const i8*& from : inputs.from) from -= warps * kStep;
+      inputs.template read<Caching::kKeep>(k - column, warps * kStep);
+    }
+  }
+
   // What the end needs is read now, so that the main loop hides its latency.
-  const i32 count = p.outlier_count(), own_row = first_row + lane % kRows;
+  const i32 own_row = first_row + lane % kRows;
   const f32 row_factor = p.row_factor(own_row), row_bias = p.row_bias(own_row);
   const f32 token_factor = p.token_factor(first_token + lane % kTokens);
 
@@ -110,35 +145,14 @@ DEVICE void int8_stream(PRODUCT_PARAMS) {
     inputs.template read<Caching::kKeep>(k - column, warps * kStep);
   }
 
-  f32 values[kRowTiles][kTokenTiles][4];
-  if constexpr (kScaled<T>) {
-#pragma unroll
-    for (int t = 0; t < kTokenTiles; ++t) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const f32 factor = __shfl_sync(kAllLanes, token_factor, 8 * t + 2 * member + i % 2);
-#pragma unroll
-        for (int r = 0; r < kRowTiles; ++r) values[r][t][i] = sums[r][t][i] * factor;
-      }
+  for_each_sum<kRowTiles, kTokenTiles, kPitch>(own_sums, [&](int r, int t, int i, u32& slot) {
+    if constexpr (kScaled<T>) {
+      const f32 factor = __shfl_sync(kAllLanes, token_factor, 8 * t + 2 * member + i % 2);
+      slot = __float_as_uint(sums[r][t][i] * factor + (has_outliers ? __uint_as_float(slot) : 0.f));
+    } else {
+      slot = sums[r][t][i];
     }
-#pragma unroll 1
-    for (i32 first = 8 * warp; first < count; first += 8 * warps) {
-      add_outliers(values, p, first_token, first_row, first, count);
-    }
-  }
-
-#pragma unroll
-  for (int r = 0; r < kRowTiles; ++r) {
-#pragma unroll
-    for (int t = 0; t < kTokenTiles; ++t) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int token = 8 * t + 2 * member + i % 2, row = 16 * r + 8 * (i / 2) + group;
-        partial_sums[(warp * kTokens + token) * kPitch + row] =
-            kScaled<T> ? __float_as_uint(values[r][t][i]) : u32(sums[r][t][i]);
-      }
-    }
-  }
+  });
   __syncthreads();
   if (own_row >= n) return;
 #pragma unroll 1
