@@ -12,8 +12,13 @@ import harness
 from bnb_core.cuda import matmul4
 from bnb_core.cuda.gpu import gpu_for
 from bnb_core.cuda.matmul4_cost import estimate
-from bnb_core.cuda.matmul4_plan import Problem, candidates
+from bnb_core.cuda.matmul4_plan import Plan, Problem, candidates
 from products import Weights, served_as
+
+
+def time_with(plan: Plan | None, weights: Weights, m: int) -> float:
+    with mock.patch.object(matmul4, "_plan", return_value=plan), served_as():
+        return weights.time(m, replays=3)
 
 
 def main() -> None:
@@ -32,12 +37,16 @@ def main() -> None:
             problem, times = Problem(m, n, k, 64), []
             plans = sorted(candidates(problem, limits), key=lambda plan: estimate(plan, problem, limits))
             for plan in plans[: options.plans]:
-                with mock.patch.object(matmul4, "_plan", lambda *_, plan=plan: plan), served_as():
-                    times.append(weights.time(m, replays=3))
+                times.append(time_with(plan, weights, m))
                 saved.append({**problem._asdict(), **plan._replace(geometry=None)._asdict(), "time": times[-1]})
-            rows.append((shape, m, f"{times[0]:.1f}", f"{min(times):.1f}", f"{times[0] / min(times):.2f}"))
+            chosen, otherwise = weights.time(m, replays=3), time_with(None, weights, m)
+            saved.append({**problem._asdict(), "tiling": None, "time": otherwise})
+            best = min(*times, otherwise)
+            rows.append(
+                (shape, m, *(f"{time:.1f}" for time in (chosen, min(times), otherwise)), f"{chosen / best:.2f}")
+            )
     print(harness.card())
-    harness.print_table(["N×K", "m", "Chosen, µs", "Best, µs", "Ratio"], rows)
+    harness.print_table(["N×K", "m", "Chosen, µs", "Best plan, µs", "Without a plan, µs", "Over the best"], rows)
     if options.save:
         options.save.write_text(json.dumps(saved))
 

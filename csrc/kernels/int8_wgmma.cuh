@@ -3,12 +3,6 @@
 
 #include "wgmma.cuh"
 
-#define BNB_SUMS_128                                                                                       \
-  BNB_SUMS_64                                                                                              \
-      ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82,%83,%84,%85,%86,%87"   \
-      ",%88,%89,%90,%91,%92,%93,%94,%95,%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109" \
-      ",%110,%111,%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
-
 namespace bnb {
 
 // sums (64 x 8 kTiles) += a * b^T over 32 bytes of shared memory: as codes or as tf32, by the type of the sums.
@@ -21,7 +15,7 @@ DEVICE void wgmma_32_bytes(Sum (&sums)[kTiles][4], u64 a, u64 b) {
                  : "l"(a), "l"(b));                                                                       \
   } else {                                                                                                \
     asm volatile("wgmma.mma_async.sync.aligned.m64n256" types " {" BNB_SUMS_128 "}, %128, %129, " options \
-                 : BNB_BIND_64(kind, sums, 0), BNB_BIND_64(kind, sums, 16)                                \
+                 : BNB_BIND_128(kind, sums, 0)                                                            \
                  : "l"(a), "l"(b));                                                                       \
   }
   if constexpr (kSame<Sum, i32>) {

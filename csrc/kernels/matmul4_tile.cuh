@@ -159,28 +159,48 @@ struct Tile {
     }
     __syncthreads();
 
-    const u32 quads = (rows + 3) / 4;
+    // A thread keeps its four rows, and steps through the tokens.
+    const u32 quads = (rows + 3) / 4, step = blockDim.x / quads, first = threadIdx.x / quads;
+    const int row = threadIdx.x % quads * 4;
+    if (first >= min(step, tokens)) return;
     const f32 undo_gain = __fdividef(1.f, gain);
-#pragma unroll 1
-    for (u32 item = threadIdx.x; item < tokens * quads; item += blockDim.x) {
-      const int token = item / quads, row = item % quads * 4;
-      f32 total[4] = {};
-#pragma unroll 4
-      for (int part = 0; part < 1 << g.k_shift; ++part) {
-        const float4 v = *reinterpret_cast<const float4*>(staged + (part * tokens + token) * pitch + row);
-        total[0] += v.x, total[1] += v.y, total[2] += v.z, total[3] += v.w;
-      }
+    f32 shift[4] = {};
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        total[i] *= undo_gain;
-        if (bias && !partials && row + i < rows) total[i] += widen(bias[first_row + row + i]);
-      }
+    for (int i = 0; i < 4; ++i) {
+      if (bias && !partials && row + i < rows) shift[i] = widen(bias[first_row + row + i]);
+    }
+    const auto store = [&](u32 token, float4 sum) {
+      const f32 total[4] = {sum.x * undo_gain + shift[0], sum.y * undo_gain + shift[1], sum.z * undo_gain + shift[2],
+                            sum.w * undo_gain + shift[3]};
       const i64 at = i64(first_token + token) * n + first_row + row;
       if (partials) {
         store_four(partials + i64(blockIdx.z) * m * n + at, rows - row, total);
       } else {
         store_four(out + at, rows - row, total);
       }
+    };
+    const auto staged_at = [&](u32 token) { return *reinterpret_cast<const float4*>(staged + token * pitch + row); };
+
+    u32 token = first;
+    if (kTokens >= 64 && g.k_shift == 0) {
+#pragma unroll 1
+      for (; token + 3 * step < tokens; token += 4 * step) {
+        float4 four[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) four[i] = staged_at(token + i * step);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) store(token + i * step, four[i]);
+      }
+    }
+#pragma unroll 1
+    for (; token < tokens; token += step) {
+      float4 sum = {};
+#pragma unroll 4
+      for (int part = 0; part < 1 << g.k_shift; ++part) {
+        const float4 v = staged_at(part * tokens + token);
+        sum.x += v.x, sum.y += v.y, sum.z += v.z, sum.w += v.w;
+      }
+      store(token, sum);
     }
   }
 

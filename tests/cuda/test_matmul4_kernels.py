@@ -19,7 +19,7 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("m", [1, 3, 8, 9, 24, 48, 100, 130, 700])
+@pytest.mark.parametrize("m", [1, 3, 8, 9, 24, 48, 100, 130, 300, 2100])
 @pytest.mark.parametrize(
     ("n", "k"),
     [
@@ -98,7 +98,7 @@ def test_large_weights_are_dequantized_in_strips(route, monkeypatch):
     case.check(case.run(route))
 
 
-@pytest.fixture(params=[1, 16, 64, 700])
+@pytest.fixture(params=[1, 16, 64, 700, 2100])
 def case(request):
     """Few rows and a long K, so that K gets split."""
     return product(request.param, 512, 8192)

@@ -1,9 +1,11 @@
 """Planning needs no GPU: every plan fits the device and covers the product."""
 
 import struct
+from unittest import mock
 
 import pytest
 
+from bnb_core.cuda import matmul4
 from bnb_core.cuda.matmul4_cost import choose
 from bnb_core.cuda.matmul4_plan import Limits, Problem
 from bnb_core.plugins.table.matmul4 import HOPPER, PORTABLE, WGMMA
@@ -22,7 +24,7 @@ GPUS = {
 @pytest.mark.parametrize("name", GPUS)
 def test_chosen_plan_fits_and_covers(name, n, k, granule):
     limits = GPUS[name]
-    for m in (1, 3, 7, 16, 24, 48, 100, 256):
+    for m in (1, 3, 7, 16, 24, 48, 100, 256, 1000):
         plan = choose(Problem(m, n, k, granule), limits)
         assert plan.tiling.family in limits.families
         assert plan.shared_bytes <= limits.shared_per_block
@@ -36,6 +38,15 @@ def test_chosen_plan_fits_and_covers(name, n, k, granule):
         assert min(tiles_each, stages_each) > 0
         warp_rows = 16 if plan.tiling.function == WGMMA else 32
         assert 16 * (tiles_each + bool(extra_tiles)) == plan.rows <= plan.row_warps * warp_rows
+
+
+@pytest.mark.parametrize(
+    ("name", "m", "fused"), [("H100", 256, True), ("H100", 600, True), ("H100", 8192, False), ("A100", 600, False)]
+)
+def test_many_rows_go_to_the_gemm(name, m, fused, monkeypatch):
+    monkeypatch.setattr(matmul4, "limits_of", lambda gpu: GPUS[name])
+    gpu = mock.Mock(families=GPUS[name].families)
+    assert (matmul4._plan(gpu, m, 11008, 4096, 64, 1) is not None) == fused
 
 
 def test_no_plan_without_tensor_cores():

@@ -122,7 +122,7 @@ def test_block_formats_beyond_two_billion_elements(gpu):
     assert torch.equal(F.dequantize_4bit(packed, state)[end], tail)
     rows = torch.arange(len(big), device="cuda")[end]
     assert torch.equal(gather_4bit(rows, packed, state.shape, "nf4", big.dtype, *state.scales()), tail)
-    for m, dtype in (1, torch.bfloat16), (40, torch.bfloat16), (600, torch.bfloat16), (1, torch.float32):
+    for m, dtype in *((m, torch.bfloat16) for m in (1, 40, 600, 2100)), (1, torch.float32):
         expected = big[:m].double() @ tail.double().T
         found = F.matmul_4bit(big[:m].to(dtype), packed, state)[:, end]
         assert (found - expected).norm() < 0.01 * expected.norm()

@@ -12,7 +12,7 @@ from ..plugins.table.matmul4 import GENERAL_THREADS, GENERAL_TOKENS, HOPPER, POR
 from ..scales import Scales
 from .codec import BOOKS, dequantize_4bit, scale_arguments
 from .gpu import TYPE_NAMES, Gpu
-from .matmul4_cost import choose
+from .matmul4_cost import beats_gemm, choose
 from .matmul4_plan import Limits, Plan, Problem
 from .tensor_map import planes
 from .tiles import ceil_div
@@ -20,8 +20,9 @@ from .tiles import ceil_div
 # Tensor cores see the book times this factor. FP4 is then exact in 16 bits, and NF4's worst entry
 # is off by 0.16% in bfloat16 instead of 0.31%.
 _GAINS = {"nf4": 0.5944, "fp4": 0.75}
-# Above these many tokens, dequantizing once and using torch's GEMM is faster.
-_MOST_TOKENS = {(HOPPER, 64): 512, (PORTABLE, 64): 192, (PORTABLE, 32): 128}  # by family and granule
+# Above these many tokens, dequantizing once and using torch's GEMM is faster. Above `_CLOSE_TOKENS` it may be.
+_CLOSE_TOKENS = 256
+_MOST_TOKENS = {(HOPPER, 64): 2048, (PORTABLE, 64): 192, (PORTABLE, 32): 128}  # by family and granule
 _MOST_GENERAL_TOKENS = 8
 # The dequantized copy is made this many weights at a time.
 _STRIP = 1 << 28
@@ -53,8 +54,10 @@ def _plan(gpu: Gpu, m: int, n: int, k: int, blocksize: int, experts: int) -> Pla
         tokens = m if m <= 8 else max(8, ceil_div(3 * m, 2 * busy))
         plan = choose(Problem(tokens, n, k, granule, busy), limits_of(gpu))
         return plan if plan and (plan.splits == 1 or m * n < 1 << 31) else None
-    plan = choose(Problem(m, n, k, granule), limits_of(gpu)) if m <= max(_MOST_TOKENS.values()) else None
-    return plan if plan and m <= _MOST_TOKENS[plan.tiling.family, granule] else None
+    families = frozenset(family for family in gpu.families if m <= _MOST_TOKENS.get((family, granule), 0))
+    problem, limits = Problem(m, n, k, granule), limits_of(gpu)._replace(families=families)
+    plan = choose(problem, limits)
+    return plan if plan and (m <= _CLOSE_TOKENS or beats_gemm(plan, problem, limits)) else None
 
 
 def prepare(

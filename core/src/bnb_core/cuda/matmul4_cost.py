@@ -20,18 +20,21 @@ class _StageCosts(NamedTuple):
     warp: float
     warp_per_token: float
     crowding: float
+    # Tensor-core time, for each warp and token.
+    product: float = 0
 
 
 _STAGE_COSTS = {
-    PORTABLE: _StageCosts(33, 2.26, 303, 14.6, 0.3),
-    TMA: _StageCosts(29.5, 1.78, 320, 4.25, 0.15),
-    WGMMA: _StageCosts(30, 0.46, 276, 1.44, 0.15),
+    PORTABLE: _StageCosts(33.2, 2.28, 311, 10.8, 0.371),
+    TMA: _StageCosts(23.2, 2.09, 315, 4.78, 0.155),
+    WGMMA: _StageCosts(29.3, 0.388, 392, 0.342, 0.249, 0.422),
 }
-_MEMORY_LATENCY = 630
-_WAVE = 2460
-_FIRST_STAGE_BYTE = 0.0089
-_OUTPUT, _OUTPUT_PER_K_WARP = 0.15, 0.064
-_SECOND_KERNEL, _PARTIAL_SUM = 820, 0.0009
+_MEMORY_LATENCY, _REFILL_BYTE = 418, 0.00704
+_WAVE, _FIRST_STAGE_BYTE = 1830, 0.00407
+_K_WARP, _OUTPUT_PER_K_WARP = 28, 0.114
+_SECOND_KERNEL, _PARTIAL_SUM = 1410, 0.00116
+# Dequantizing and then torch's GEMM: once, for each weight, and for each multiplication on one multiprocessor.
+_GEMM_START, _GEMM_WEIGHT, _GEMM_PRODUCT = 5150, 0.00108, 0.000317
 
 
 def estimate(plan: Plan, problem: Problem, limits: Limits) -> float:
@@ -44,29 +47,37 @@ def estimate(plan: Plan, problem: Problem, limits: Limits) -> float:
     resident = min(ctas, by_memory, 32 * max_warps // plan.threads)
     length = ceil_div(ceil_div(k, WARP_K * plan.k_warps), plan.splits)
 
-    # A stage takes the longest of three times that overlap, though not perfectly.
+    # A stage takes the longest of four times that overlap, though not perfectly.
     row_tiles = warps if function == WGMMA else plan.rows // ROW_TILE * plan.k_warps
     shared = resident * (costs.row_tile * row_tiles + costs.warp_token * warps * tokens)
     serial = (costs.warp + costs.warp_per_token * tokens) * (1 + costs.crowding * (ceil_div(resident * warps, 4) - 1))
     if row_tiles == plan.k_warps:  # each warp has one tile of its two
         serial *= 0.6
     refills = length > plan.stages - (function == PORTABLE)
-    latency = refills * _MEMORY_LATENCY / max(plan.stages - (function != TMA), 0.5)
-    stage: float = (shared**3 + serial**3 + latency**3) ** (1 / 3)
+    stage_bytes = resident * plan.k_warps * (64 * plan.rows + 256 * plan.stored_tokens)
+    latency = refills * (_MEMORY_LATENCY + _REFILL_BYTE * stage_bytes) / max(plan.stages - (function != TMA), 0.5)
+    products = costs.product * resident * warps * tokens
+    stage: float = (shared**3 + serial**3 + latency**3 + products**3) ** (1 / 3)
 
-    first_stage_bytes = resident * plan.k_warps * (64 * plan.rows + 256 * plan.stored_tokens)
-    start = ceil_div(ctas, resident) * (_WAVE + _FIRST_STAGE_BYTE * first_stage_bytes)
-    finish = ctas * plan.rows * min(m, tokens) * (_OUTPUT + _OUTPUT_PER_K_WARP * plan.k_warps)
+    start = ceil_div(ctas, resident) * (_WAVE + _FIRST_STAGE_BYTE * stage_bytes)
+    finish = ctas * plan.k_warps * (_K_WARP + _OUTPUT_PER_K_WARP * plan.rows * min(m, tokens))
     if plan.splits > 1:
         finish += _SECOND_KERNEL + _PARTIAL_SUM * plan.splits * batches * m * n
     return start + ctas / resident * length * stage + finish
 
 
+def beats_gemm(plan: Plan, problem: Problem, limits: Limits) -> bool:
+    """Whether the plan is quicker than dequantizing the weights for torch's GEMM. For hundreds of tokens or more."""
+    m, n, k, *_ = problem
+    by_gemm = _GEMM_START + n * k * (_GEMM_WEIGHT + _GEMM_PRODUCT * m / limits.multiprocessors)
+    return estimate(plan, problem, limits) < by_gemm
+
+
 def choose(problem: Problem, limits: Limits) -> Plan | None:
     """The best plan, or None if no tensor-core kernel serves the problem."""
-    # Choosing takes a millisecond or two, so numbers of tokens that fill the same tiles share a choice.
+    # Choosing takes a few milliseconds, so numbers of tokens that fill the same tiles share a choice.
     m = problem.m
-    return _choose(problem._replace(m=1 << (m - 1).bit_length() if m <= 64 else 64 * ceil_div(m, 64)), limits)
+    return _choose(problem._replace(m=1 << (m - 1).bit_length() if m <= 64 else 32 * ceil_div(m, 32)), limits)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -115,7 +115,9 @@ def candidates(problem: Problem, limits: Limits) -> Iterator[Plan]:
         if splits > 1 and waves > 2:
             continue
         group_choices = {min(row_tiles, w * limits.multiprocessors // per_group) for w in (waves, waves + 1, 2 * waves)}
-        for groups, k_warps in itertools.product(sorted(group_choices), (1, 2, 4, 8, 16)):
-            if 0 < groups <= _MOST_GROUPS:
-                plans = (_lay_out(problem, tiling, groups, splits, k_warps, budget) for budget in sorted(budgets))
+        for groups in sorted(choice for choice in group_choices if 0 < choice <= _MOST_GROUPS):
+            for k_warps in (1, 2, 4, 8, 16):
+                plans = [_lay_out(problem, tiling, groups, splits, k_warps, budget) for budget in sorted(budgets)]
+                if not any(plans):  # more warps would not fit either
+                    break
                 yield from dict.fromkeys(filter(None, plans))

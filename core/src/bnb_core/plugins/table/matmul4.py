@@ -39,7 +39,11 @@ TILINGS = (
     Tiling(TMA, 32, 64, 12),
     Tiling(WGMMA, 32, 64, 20),
     Tiling(WGMMA, 64, 64, 20),
+    Tiling(WGMMA, 96, 64, 20),
     Tiling(WGMMA, 128, 64, 16),
+    Tiling(WGMMA, 160, 64, 16),
+    Tiling(WGMMA, 192, 64, 12),
+    Tiling(WGMMA, 224, 64, 12),
 )
 
 _POINTERS = "const {T}* x, const u8* packed"
