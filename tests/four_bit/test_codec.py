@@ -118,6 +118,7 @@ def test_a_spoilt_block_stays_alone_in_a_checkpoint(device):
     x[7, 9] = torch.inf
     packed, state = F.quantize_nf4(x, compress_statistics=True)
     packed, loaded = packed.to(device), F.QuantState.from_dict(state.as_dict(packed=True), device)
+    assert loaded == state
     y = F.matmul_4bit(torch.randn(1, 64).to(device, torch.bfloat16), packed, loaded)
     assert (~y.isfinite()).nonzero().tolist() == [[0, 7]]
     assert F.quantize_nf4(x[8:], compress_statistics=True)[1].state2.code.isfinite().all()

@@ -180,4 +180,4 @@ def _close(left: Tensor | None, right: Tensor | None) -> bool:
     if left is None or right is None:
         return left is right
     same_kind = left.shape == right.shape and left.dtype == right.dtype
-    return same_kind and torch.allclose(left, right.to(left.device), atol=1e-6)
+    return same_kind and torch.allclose(left, right.to(left.device), atol=1e-6, equal_nan=True)
