@@ -246,7 +246,7 @@ def linear_and_outliers(
 ) -> tuple[Tensor, Tensor | OutlierList | None]:
     """`int8_linear`, and the outlier columns it found. Kernels leave those on the GPU, unread."""
     x, gpu, operands = x.contiguous(), gpu_for(x), (weight, scales, bias)
-    key = key_of(gpu, x, operands, threshold, weight.shape) if gpu else ()
+    key = key_of(gpu, x, operands, float(threshold), weight.shape) if gpu else ()
     linear: kernels.Linear | None = recall(key)
     if linear:
         return linear(x)
