@@ -74,7 +74,7 @@ def test_unaligned_operands(route, m):
     case.check(case._replace(packed=packed).run(route))
 
 
-@pytest.mark.parametrize("m", [1, 20, 70])
+@pytest.mark.parametrize("m", [1, 20, 70, 2100])
 def test_explicit_book_and_output(route, m):
     case = product(m, 256, 512, quant_type="fp4")
     book = torch.tensor(FOUR_BIT_TYPES["fp4"].values, device="cuda")

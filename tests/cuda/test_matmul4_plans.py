@@ -47,6 +47,7 @@ def test_many_rows_go_to_the_gemm(name, m, fused, monkeypatch):
     monkeypatch.setattr(matmul4, "limits_of", lambda gpu: GPUS[name])
     gpu = mock.Mock(families=GPUS[name].families)
     assert (matmul4._plan(gpu, m, 11008, 4096, 64, 1) is not None) == fused
+    assert matmul4._plan(gpu, m, 11008, 4096, 64, 1, has_gemm=False)
 
 
 def test_no_plan_without_tensor_cores():

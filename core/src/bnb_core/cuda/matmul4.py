@@ -44,7 +44,8 @@ def limits_of(gpu: Gpu) -> Limits:
 
 
 @functools.lru_cache(maxsize=4096)
-def _plan(gpu: Gpu, m: int, n: int, k: int, blocksize: int, experts: int) -> Plan | None:
+def _plan(gpu: Gpu, m: int, n: int, k: int, blocksize: int, experts: int, has_gemm: bool = True) -> Plan | None:
+    """None if no tensor-core kernel serves, or if the caller `has_gemm` and that is quicker."""
     granule = 32 if (k | blocksize) % 64 else 64
     if k % granule or not 0 < experts * n * k < granule << 31:
         return None
@@ -54,6 +55,8 @@ def _plan(gpu: Gpu, m: int, n: int, k: int, blocksize: int, experts: int) -> Pla
         tokens = m if m <= 8 else max(8, ceil_div(3 * m, 2 * busy))
         plan = choose(Problem(tokens, n, k, granule, busy), limits_of(gpu))
         return plan if plan and (plan.splits == 1 or m * n < 1 << 31) else None
+    if not has_gemm:
+        return choose(Problem(m, n, k, granule), limits_of(gpu))
     families = frozenset(family for family in gpu.families if m <= _MOST_TOKENS.get((family, granule), 0))
     problem, limits = Problem(m, n, k, granule), limits_of(gpu)._replace(families=families)
     plan = choose(problem, limits)
@@ -86,7 +89,7 @@ def prepare(
     weights = m, n, k, *scale_arguments(scales), BOOKS[quant_type], book_at, starts_at, experts
 
     unfit = dtype == "f32" or (x.data_ptr() | packed_at) % 16
-    if plan := None if unfit else _plan(gpu, m, n, k, scales.blocksize, experts):
+    if plan := None if unfit else _plan(gpu, m, n, k, scales.blocksize, experts, book is None):
         return _tiled(gpu, plan, dtype, shape, packed_at, bias_at, weights, _GAINS[quant_type])
     if m > _MOST_GENERAL_TOKENS * experts and book is None:
         return None
