@@ -25,14 +25,14 @@ class _StageCosts(NamedTuple):
 
 
 _STAGE_COSTS = {
-    PORTABLE: _StageCosts(33.2, 2.28, 311, 10.8, 0.371),
-    TMA: _StageCosts(23.2, 2.09, 315, 4.78, 0.155),
-    WGMMA: _StageCosts(29.3, 0.388, 392, 0.342, 0.249, 0.422),
+    PORTABLE: _StageCosts(31.3, 2.31, 318, 11.0, 0.4),
+    TMA: _StageCosts(22.5, 2.21, 350, 3.96, 0.161),
+    WGMMA: _StageCosts(29.3, 0.388, 398, 0.311, 0.249, 0.428),
 }
-_MEMORY_LATENCY, _REFILL_BYTE = 418, 0.00704
-_WAVE, _FIRST_STAGE_BYTE = 1830, 0.00407
-_K_WARP, _OUTPUT_PER_K_WARP = 28, 0.114
-_SECOND_KERNEL, _PARTIAL_SUM = 1410, 0.00116
+_MEMORY_LATENCY, _REFILL_BYTE = 436, 0.00677
+_WAVE, _FIRST_STAGE_BYTE = 1820, 0.00363
+_K_WARP, _OUTPUT_PER_K_WARP = 30, 0.114
+_SECOND_KERNEL, _PARTIAL_SUM = 1420, 0.00117
 # Dequantizing and then torch's GEMM: once, for each weight, and for each multiplication on one multiprocessor.
 _GEMM_START, _GEMM_WEIGHT, _GEMM_PRODUCT = 5150, 0.00108, 0.000317
 
