@@ -33,13 +33,15 @@ struct MmaMultiplier {
 
   template <typename Feed>
   DEVICE void multiply(Feed& feed, typename Tile::Sums& sums) const {
+    // Votes keep these in predicates. As a count they would take a register, and spill.
     const int rows = tile.rows - tile.warp_row;
+    const bool has_two = __any_sync(kAllLanes, rows > 16), has_one = __any_sync(kAllLanes, rows > 0);
 #pragma unroll 1
     for (int left = tile.length; left > 0; left -= tile.stage_k) {
       const u32 slot = feed.acquire();
-      if (rows > 16) {
+      if (has_two) {
         add_stage<2>(slot, sums);
-      } else if (rows > 0) {
+      } else if (has_one) {
         add_stage<1>(slot, sums);
       }
       feed.release();
