@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .tiles import ceil_div
+
 # Elements of 8-bit state that share an absmax.
 STATE_BLOCKSIZE = 256
 BOOK_KEYS = ("qmap1", "qmap2")
@@ -29,7 +31,7 @@ class Rule(NamedTuple):
         for number, halves in enumerate([(2,) if self.states == 3 else (), ()][: self.states], start=1):
             layout[f"state{number}"] = (*halves, *shape), torch.uint8 if eight_bit else torch.float32
             if eight_bit:
-                layout[f"absmax{number}"] = (*halves, -(-math.prod(shape) // STATE_BLOCKSIZE)), torch.float32
+                layout[f"absmax{number}"] = (*halves, ceil_div(math.prod(shape), STATE_BLOCKSIZE)), torch.float32
         return layout
 
     @property

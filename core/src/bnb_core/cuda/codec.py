@@ -9,6 +9,7 @@ from torch import Tensor
 from ..four_bit_types import FOUR_BIT_TYPES, FourBitType
 from ..plugins.table.codec import DEQUANTIZE_THREADS, GROUPS_PER_THREAD, QUANTIZE_THREADS
 from ..scales import NAN_CODE, Nested, Scales
+from ..tiles import ceil_div
 from .gpu import TYPE_NAMES, Gpu
 
 _QUANTIZE_SPAN = QUANTIZE_THREADS * GROUPS_PER_THREAD * 8
@@ -39,9 +40,9 @@ def _quantize(
     gpu: Gpu, kernel: str, x: Tensor, codes: Tensor, blocksize: int, most_ctas: int, *args: int | bytes
 ) -> tuple[Tensor, Tensor]:
     n = x.numel()
-    absmax = x.new_empty(-(-n // blocksize), dtype=torch.float32)
+    absmax = x.new_empty(ceil_div(n, blocksize), dtype=torch.float32)
     if n:
-        grid = min(-(-n // _QUANTIZE_SPAN), most_ctas), 1, 1
+        grid = min(ceil_div(n, _QUANTIZE_SPAN), most_ctas), 1, 1
         launch, block_shift = gpu.kernel(kernel), blocksize.bit_length() - 1
         launch(grid, QUANTIZE_THREADS, 0, x.data_ptr(), codes.data_ptr(), absmax.data_ptr(), n, block_shift, *args)
     return codes, absmax
@@ -75,7 +76,7 @@ def quantize_scales(gpu: Gpu, scales: Tensor, book: Tensor, group: int) -> Neste
 def _dequantize(gpu: Gpu, kernel: str, codes: Tensor, out: Tensor, *args: int | bytes) -> None:
     if n := out.numel():
         launch = gpu.kernel(f"{kernel}_{TYPE_NAMES[out.dtype]}")
-        launch((-(-n // _DEQUANTIZE_SPAN), 1, 1), DEQUANTIZE_THREADS, 0, codes.data_ptr(), out.data_ptr(), *args)
+        launch((ceil_div(n, _DEQUANTIZE_SPAN), 1, 1), DEQUANTIZE_THREADS, 0, codes.data_ptr(), out.data_ptr(), *args)
 
 
 def dequantize_4bit(gpu: Gpu, packed: Tensor, scales: Scales, quant_type: str, out: Tensor, first: int = 0) -> None:

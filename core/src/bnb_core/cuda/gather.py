@@ -4,6 +4,7 @@ from torch import Tensor
 
 from ..plugins.table.gather import GATHER_THREADS
 from ..scales import Scales
+from ..tiles import ceil_div
 from .codec import BOOKS, scale_arguments
 from .gpu import TYPE_NAMES, Gpu
 
@@ -12,7 +13,7 @@ _MOST_CTAS = 1 << 16
 
 def _gather(gpu: Gpu, kernel: str, rows: Tensor, codes: Tensor, n: int, out: Tensor, *args: int | bytes) -> None:
     count, k = rows.numel(), out.shape[-1]
-    threads = min(GATHER_THREADS, 32 * -(-k // (8 * 32)))
+    threads = min(GATHER_THREADS, 32 * ceil_div(k, 8 * 32))
     layout = rows.data_ptr(), rows.itemsize == 8, count, n, k, codes.data_ptr(), out.data_ptr()
     gpu.kernel(f"{kernel}_{TYPE_NAMES[out.dtype]}")((min(count, _MOST_CTAS), 1, 1), threads, 0, *layout, *args)
 

@@ -7,8 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, int32
 
+from ..tiles import ceil_div
 from .gpu import Gpu
 from .int8_plan import TILE, plan_dequantize, plan_product, plan_quantize
+from .launcher import address
 from .tensor_map import planes
 
 # Up to this many codes share one allocation with the outlier list, which outlives the call.
@@ -28,10 +30,6 @@ class OutlierList(NamedTuple):
 Linear = Callable[[Tensor], tuple[Tensor, OutlierList | None]]
 
 
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
 def _quantizer(
     gpu: Gpu, dtype: torch.dtype, m: int, k: int, threshold: float
 ) -> Callable[[Tensor, int, int, int], None]:
@@ -43,7 +41,7 @@ def _quantizer(
     mark = flag.bind(..., ..., m, k, threshold)
 
     def mark_and_quantize(x: Tensor, codes: int, scales: int, outliers: int) -> None:
-        flags = x.new_zeros(-(-k // 32), dtype=int32)
+        flags = x.new_zeros(ceil_div(k, 32), dtype=int32)
         mark(x.data_ptr(), flags.data_ptr())
         quantize(x.data_ptr(), flags.data_ptr(), codes, scales, outliers)
 
@@ -53,7 +51,7 @@ def _quantizer(
 def quantize_rows(gpu: Gpu, x: Tensor, m: int, k: int, threshold: float) -> tuple[Tensor, Tensor, OutlierList | None]:
     codes, scales = x.new_empty(x.shape, dtype=torch.int8), x.new_empty(m, dtype=torch.float32)
     words = x.new_empty(1 + k, dtype=int32) if threshold else None
-    _quantizer(gpu, x.dtype, m, k, threshold)(x, codes.data_ptr(), scales.data_ptr(), _address(words))
+    _quantizer(gpu, x.dtype, m, k, threshold)(x, codes.data_ptr(), scales.data_ptr(), address(words))
     return codes, scales, None if words is None else OutlierList(words)
 
 
@@ -82,12 +80,12 @@ def _multiplier(
     (n, k), weight_at, device = weight.shape, weight.data_ptr(), weight.device
     plan = plan_product(gpu, dtype, m, n, k, (misalignment | weight_at) % 16)
     early, capacity = after_quantize and plan.may_start_early and gpu.starts_early, plan.capacity
-    arguments = ..., ..., ..., ..., weight_at, _address(weight_scales), _address(bias), ..., m, n, k
+    arguments = ..., ..., ..., ..., weight_at, address(weight_scales), address(bias), ..., m, n, k
     if not plan.uses_maps:
         return plan.launch.bind(*arguments, early=early)
 
-    def tiles(rows: int, row_bytes: int, address: int) -> bytes:
-        return planes(gpu.device, rows, row_bytes, TILE, TILE, 1, address)
+    def tiles(rows: int, row_bytes: int, at: int) -> bytes:
+        return planes(gpu.device, rows, row_bytes, TILE, TILE, 1, at)
 
     launch = plan.launch.bind(..., tiles(n, k, weight_at), ..., capacity, *arguments, early=early)
     gather = plan.gather and plan.gather.bind(..., weight_at, ..., ..., m, n, k, capacity, early=early)
@@ -111,7 +109,7 @@ def _multiply(
     out: Tensor,
 ) -> None:
     """`inputs` are the codes, their scales, the unquantized input and its outliers."""
-    codes, scales, x, outliers = map(_address, inputs)
+    codes, scales, x, outliers = map(address, inputs)
     multiply = _multiplier(gpu, out.dtype, m, *weights, misalignment=codes, readable_rows=m, after_quantize=False)
     multiply(codes, scales, x, outliers, out.data_ptr())
 
@@ -144,7 +142,7 @@ def prepare_linear(
     n, k = weight.shape
     shape = *x.shape[:-1], n
     # The copy engine is slow to make up the missing rows of a tile.
-    readable = m if m <= 32 else -(-m // TILE) * TILE
+    readable = m if m <= 32 else ceil_div(m, TILE) * TILE
     # Sizes in words. The codes start at a multiple of 128 bytes.
     for_list, for_scales, for_codes = (k + 32) & -32, (m + 31) & -32, (readable * k + 3) // 4
     quantize = _quantizer(gpu, x.dtype, m, k, threshold)

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 
 from ..plugins.table import int8 as table
+from ..tiles import ceil_div
 from .gpu import TYPE_NAMES, Gpu
 from .launcher import Grid, Launcher
-from .tiles import ceil_div
 
 # The rows, and the bytes of each, in a tile.
 TILE = 128

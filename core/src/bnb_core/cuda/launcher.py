@@ -10,6 +10,7 @@ from types import EllipsisType
 import torch
 
 from ..plugins.table import Kernel
+from ..tiles import ceil_div
 from . import driver
 
 Grid = tuple[int, int, int]
@@ -28,11 +29,16 @@ current_stream: Callable[[int], int] = getattr(
 )
 
 
+def address(tensor: torch.Tensor | None) -> int:
+    """An optional tensor as a kernel's argument."""
+    return 0 if tensor is None else tensor.data_ptr()
+
+
 class _ThreadBuffer(threading.local):
     """Launch configuration and arguments, and where each argument lies. The driver copies them at the launch."""
 
     def __init__(self, size: int, offsets: list[int]) -> None:
-        buffer = (ctypes.c_uint64 * -(-size // 8))()
+        buffer = (ctypes.c_uint64 * ceil_div(size, 8))()
         self.parts = buffer, (c_void_p * len(offsets))(*(ctypes.addressof(buffer) + offset for offset in offsets))
 
 

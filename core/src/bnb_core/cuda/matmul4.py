@@ -10,12 +10,12 @@ from torch import Tensor
 
 from ..plugins.table.matmul4 import GENERAL_THREADS, GENERAL_TOKENS, HOPPER, PORTABLE, SUM_THREADS
 from ..scales import Scales
+from ..tiles import ceil_div
 from .codec import BOOKS, dequantize_4bit, scale_arguments
 from .gpu import TYPE_NAMES, Gpu
 from .matmul4_cost import beats_gemm, choose
 from .matmul4_plan import Limits, Plan, Problem
 from .tensor_map import planes
-from .tiles import ceil_div
 
 # Tensor cores see the book times this factor. FP4 is then exact in 16 bits, and NF4's worst entry
 # is off by 0.16% in bfloat16 instead of 0.31%.

@@ -8,8 +8,8 @@ import functools
 from typing import NamedTuple
 
 from ..plugins.table.matmul4 import PORTABLE, TMA, WGMMA
+from ..tiles import ceil_div
 from .matmul4_plan import ROW_TILE, SHARED_RESERVED_PER_CTA, WARP_K, Limits, Plan, Problem, candidates
-from .tiles import ceil_div
 
 
 class _StageCosts(NamedTuple):

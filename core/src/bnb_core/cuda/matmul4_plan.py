@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..plugins.table.matmul4 import PORTABLE, TILINGS, WGMMA, Tiling
-from .tiles import ceil_div
+from ..tiles import ceil_div
 
 WARP_K = 128
 ROW_TILE = 16

@@ -12,6 +12,7 @@ from ..plugins.table.optim import CTAS_PER_MULTIPROCESSOR, TENSORS_PER_LAUNCH, T
 from . import paging
 from .forms import same_forms_as
 from .gpu import Gpu
+from .launcher import address
 from .optim_table import CHUNK_SIZE, Table, build_table
 
 # Paged state is fetched and updated about this many bytes at a time, so that it need not all fit at once.
@@ -89,7 +90,7 @@ class Plan:
                 own: Tensor | None = clips[table.items.start :]
             else:
                 own = self._clips(settings, batch, table, grads) if settings.max_unorm > 0 else None
-            self._update(settings, batch, table, grads, 0, 0 if own is None else own.data_ptr())
+            self._update(settings, batch, table, grads, 0, address(own))
 
     def count_step(self, batch: Batch) -> None:
         for table in self._tables if batch.counters else ():

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..optimizer_step import STATE_BLOCKSIZE, Batch, Rule
 from ..plugins.table.optim import THREADS, WORDS_PER_WRITE
+from ..tiles import ceil_div
 from .gpu import Gpu
 
 # Elements that a CTA takes at a time.
@@ -63,13 +64,13 @@ def build_table(gpu: Gpu, rule: Rule, batch: Batch, items: range) -> Table:
     for item in items:
         param = batch.params[item]
         count = param.numel()
-        chunks += -(-count // CHUNK_SIZE)
+        chunks += ceil_div(count, CHUNK_SIZE)
         rows.append(
             _ROW.pack(
                 count,
                 param.data_ptr(),
                 *_addresses(rule, batch, item, "state", count),
-                *_addresses(rule, batch, item, "absmax", -(-count // STATE_BLOCKSIZE)),
+                *_addresses(rule, batch, item, "absmax", ceil_div(count, STATE_BLOCKSIZE)),
                 batch.state["unorm_vec"][item].data_ptr() if "unorm_vec" in batch.state else 0,
                 batch.counters[item].data_ptr() if batch.counters else 0,
                 chunks,

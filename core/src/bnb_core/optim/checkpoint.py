@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..codebooks import BOOK_SIZE
 from ..optimizer_step import BOOK_KEYS, STATE_BLOCKSIZE, Rule
+from ..tiles import ceil_div
 
 # Tensors are saved under this key, out of reach of tools that cast or reshard whatever has a parameter's shape.
 _NESTED = "__bnb_optimizer_quant_state__"
@@ -58,7 +59,7 @@ def conform(state: Mapping[str, Any], rule: Rule, shape: Sequence[int]) -> dict[
         if key.startswith("absmax") and isinstance(found, Tensor) and found.shape != wanted:
             # A block's scale serves each of the smaller blocks in it, so converting loses nothing.
             ratio = _OLD_BLOCKSIZE // STATE_BLOCKSIZE
-            if found.shape != (*wanted[:-1], -(-wanted[-1] // ratio)):
+            if found.shape != (*wanted[:-1], ceil_div(wanted[-1], ratio)):
                 raise ValueError(
                     f"its {key} is {describe(found)}, which fits neither block size {STATE_BLOCKSIZE} nor the older "
                     f"{_OLD_BLOCKSIZE}; the file is damaged, or has a block size that cannot be read"

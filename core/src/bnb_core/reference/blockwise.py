@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..scales import NAN_CODE, Nested, Scales
+from ..tiles import ceil_div
 from .blocks import block_scales, normalize, rescale, strips
 
 
@@ -28,11 +29,11 @@ def nearest(values: Tensor, book: Tensor) -> Tensor:
 def quantize_8bit(x: Tensor, book: Tensor, blocksize: int) -> tuple[Tensor, Tensor]:
     """The codes of `x`, in its shape, and each block's absmax."""
     codes = x.new_empty(x.shape, dtype=torch.uint8)
-    absmax = x.new_empty(-(-x.numel() // blocksize), dtype=torch.float32)
+    absmax = x.new_empty(ceil_div(x.numel(), blocksize), dtype=torch.float32)
     for start, stop in strips(x, x.numel()):
         values, largest = normalize(x.view(-1)[start:stop].float(), blocksize)
         codes.view(-1)[start:stop] = nearest(values[: stop - start], book)
-        absmax[start // blocksize : -(-stop // blocksize)] = largest
+        absmax[start // blocksize : ceil_div(stop, blocksize)] = largest
     return codes, absmax
 
 
@@ -54,4 +55,4 @@ def dequantize_8bit(codes: Tensor, scales: Scales, book: Tensor, out: Tensor) ->
     blocksize, absmax = scales.blocksize, block_scales(scales)
     for start, stop in strips(out, out.numel()):
         values = book.view(-1).index_select(0, codes.view(-1)[start:stop].int())
-        out.view(-1)[start:stop] = rescale(values, absmax[start // blocksize : -(-stop // blocksize)], blocksize)
+        out.view(-1)[start:stop] = rescale(values, absmax[start // blocksize : ceil_div(stop, blocksize)], blocksize)

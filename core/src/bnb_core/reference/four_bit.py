@@ -9,6 +9,7 @@ from torch import Tensor
 from ..codebooks import shared_book
 from ..four_bit_types import FOUR_BIT_TYPES
 from ..scales import Scales
+from ..tiles import ceil_div
 from .blocks import block_scales, normalize, part, rescale, strip_length, strips
 
 # Up to this many input rows, a CPU spends longer rounding the weight to bfloat16 than it gains in the product.
@@ -22,7 +23,7 @@ def quantize_4bit(x: Tensor, blocksize: int, quant_type: str) -> tuple[Tensor, T
     thresholds = torch.tensor(kind.thresholds, dtype=torch.float32, device=x.device)
     code_of_rank = torch.tensor(kind.codes, dtype=torch.uint8, device=x.device)
     packed = x.new_empty((x.numel() + 1) // 2, dtype=torch.uint8)
-    absmax = x.new_empty(-(-x.numel() // blocksize), dtype=torch.float32)
+    absmax = x.new_empty(ceil_div(x.numel(), blocksize), dtype=torch.float32)
     for start, stop in strips(x, x.numel()):
         values, largest = normalize(x.view(-1)[start:stop].float(), blocksize)
         ranks = torch.bucketize(values.abs() if kind.sign_magnitude else values, thresholds, out_int32=True)
@@ -30,7 +31,7 @@ def quantize_4bit(x: Tensor, blocksize: int, quant_type: str) -> tuple[Tensor, T
         if kind.sign_magnitude:
             codes.add_(values.signbit(), alpha=8)
         packed[start // 2 : (stop + 1) // 2] = codes[1::2].add(codes[::2], alpha=16)[: (stop - start + 1) // 2]
-        absmax[start // blocksize : -(-stop // blocksize)] = largest
+        absmax[start // blocksize : ceil_div(stop, blocksize)] = largest
     return packed, absmax
 
 
@@ -60,7 +61,7 @@ class _Workspace(threading.local):
     def look_up(self, table: Tensor, indices: Tensor) -> Tensor:
         """`table[indices]` for 256 int64 entries, valid until this thread's next call."""
         count = indices.numel()
-        rows = -(-count // self._ROW)
+        rows = ceil_div(count, self._ROW)
         if rows > self._indices.shape[0]:
             with torch.inference_mode(False):
                 self._indices, self._values = table.new_zeros(rows, self._ROW), table.new_empty(rows, self._ROW)
@@ -87,7 +88,7 @@ class _Decoder:
 
     def __call__(self, start: int, stop: int) -> Tensor:
         blocksize = self._blocksize
-        first, end = start // blocksize, -(-stop // blocksize)
+        first, end = start // blocksize, ceil_div(stop, blocksize)
         indices = part(self._bytes, first * blocksize // 2, end * blocksize // 2)
         pairs = _workspace.look_up(self._pairs, indices) if indices.is_cpu else self._pairs[indices.int()]
         values = rescale(pairs.view(torch.float32), part(self._scales, first, end), blocksize)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..optimizer_step import STATE_BLOCKSIZE, Batch, Settings
 from ..scales import Scales
+from ..tiles import ceil_div
 from .blocks import normalize, strips
 from .blockwise import dequantize_8bit, nearest
 from .optim_rules import ADVANCE, DECAYS_FIRST
@@ -52,8 +53,8 @@ class _Strip:
         for number, half in settings.rule.slots:
             state = batch.state[f"state{number}"][item].view(-1)[half * count :][start:stop]
             if batch.books:
-                absmax = batch.state[f"absmax{number}"][item].view(-1, -(-count // STATE_BLOCKSIZE))[half]
-                blocks = slice(start // STATE_BLOCKSIZE, -(-stop // STATE_BLOCKSIZE))
+                absmax = batch.state[f"absmax{number}"][item].view(-1, ceil_div(count, STATE_BLOCKSIZE))[half]
+                blocks = slice(start // STATE_BLOCKSIZE, ceil_div(stop, STATE_BLOCKSIZE))
                 self.stores.append(EncodedState(state, absmax[blocks], batch.books[number - 1]))
             else:
                 self.stores.append(_Floats(state))
