@@ -34,6 +34,7 @@ def main() -> None:
         n, k = map(int, shape.split("x"))
         weights = Weights(bnb_core, n, k)
         for m in options.rows:
+            torch.cuda.empty_cache()  # the pools of finished graphs, which a capture cannot reclaim
             problem, times = Problem(m, n, k, 64), []
             plans = sorted(candidates(problem, limits), key=lambda plan: estimate(plan, problem, limits))
             for plan in plans[: options.plans]:
