@@ -1,8 +1,8 @@
 // The tensor-core 4-bit product for sm_90a. A few extra warps drive the tensor copy engine and decode
 // the scales, so the others only multiply, each at its own pace. See matmul4_tile.cuh for its contract.
 //
-// Launch   row_warps << k_shift warps, then enough feeding warps that each thread has at most eight
-//          scales in a stage.
+// Launch   row_warps << k_shift warps, then two or four feeding warps: enough that each thread has at most
+//          eight scales in a stage.
 // Needs    maps that see x as [k / 64][m][64] and packed as [k / 128][experts * n][64], with the planes
 //          of one stage as their boxes. If k % 128 != 0, packed is one wide plane, and its box 64 bytes of that.
 #include "matmul4_mma.cuh"
@@ -32,12 +32,11 @@ struct Cursor {
 // Unlike __syncthreads, this may be reached through different branches.
 DEVICE void meet_other_warps() { asm volatile("barrier.sync 1;" ::: "memory"); }
 
-template <typename Tile>
+template <typename Columns, typename Tile>
 DEVICE void fill_slots(const Tile& tile, const TensorMap& x, const TensorMap& packed) {
   const Geometry& g = tile.g;
   const u32 thread = threadIdx.x - kWarp * tile.multiplying_warps,
             threads = blockDim.x - kWarp * tile.multiplying_warps;
-  const int ring_k = min(tile.length, g.stages * tile.stage_k);
   const auto start_copies = [&](const Cursor& cursor, u32 at) {
     arrive_expecting(cursor.full(), (g.w_plane + 2 * g.x_plane) << g.k_shift);
     const u32 plane = (tile.first_k + at) / kWarpK;
@@ -64,17 +63,14 @@ DEVICE void fill_slots(const Tile& tile, const TensorMap& x, const TensorMap& pa
     publish_barriers();
   }
   __syncwarp();
-  ScaleStream<Tile, 8> scales(tile, thread, threads);
+  ScaleStream<Columns> scales(tile, thread, threads);
   scales.prefetch();
   wait_for_previous_kernel();
   admit_next_kernel();
 
   scales.begin();
-  if (thread == 0) {
-#pragma unroll 1
-    for (Cursor cursor; cursor.index * tile.stage_k < ring_k; ++cursor.index)
-      start_copies(cursor, cursor.index * tile.stage_k);
-  }
+  // The first stage goes alone, since all warps wait for it and the others would delay it.
+  if (thread == 0) start_copies({}, 0);
   __syncwarp();
   wait_for_copies<0>();
   meet_other_warps();
@@ -82,11 +78,9 @@ DEVICE void fill_slots(const Tile& tile, const TensorMap& x, const TensorMap& pa
   Cursor cursor;
 #pragma unroll 1
   for (int at = 0; at < tile.length; at += tile.stage_k, cursor.advance(g)) {
-    if (at >= ring_k) {
-      wait_for_phase(cursor.empty(), cursor.parity ^ 1);
-      if (thread == 0) start_copies(cursor, at);
-      __syncwarp();
-    }
+    wait_for_phase(cursor.empty(), cursor.parity ^ 1);
+    if (thread == 0 && at > 0) start_copies(cursor, at);
+    __syncwarp();
     scales.decode_into(cursor.slot(g));
     arrive_if(true, cursor.full());
     scales.fetch_next();
@@ -124,20 +118,22 @@ DEVICE void multiply_tile(const Tile& tile, const TensorMap& x, const TensorMap&
     admit_next_kernel();
     meet_other_warps();
     multiplier.multiply(feed, sums);
+  } else if (PairedScales<Tile, 4>::serves(tile)) {
+    fill_slots<PairedScales<Tile, 4>>(tile, x, packed);
   } else {
-    fill_slots(tile, x, packed);
+    fill_slots<SingleScales<Tile, 8>>(tile, x, packed);
   }
   tile.finish(sums);
 }
 
-template <typename T, int kTokens, int kGranule>
+template <typename T, int kTokens, int kGranule, int kWarpRows>
 DEVICE void matmul4_tma(const TensorMap& x, const TensorMap& packed, TILE_PARAMS) {
-  multiply_tile<MmaMultiplier>(Tile<T, kTokens, kGranule, 1>{TILE_ARGS}, x, packed);
+  multiply_tile<MmaMultiplier>(Tile<T, kTokens, kGranule, kWarpRows, 1>{TILE_ARGS}, x, packed);
 }
 
-template <typename T, int kTokens, int kGranule>
+template <typename T, int kTokens, int kGranule, int kWarpRows>
 DEVICE void matmul4_wgmma(const TensorMap& x, const TensorMap& packed, TILE_PARAMS) {
-  multiply_tile<WgmmaMultiplier>(Tile<T, kTokens, kGranule, 4>{TILE_ARGS}, x, packed);
+  multiply_tile<WgmmaMultiplier>(Tile<T, kTokens, kGranule, kWarpRows, 4>{TILE_ARGS}, x, packed);
 }
 
 }  // namespace bnb

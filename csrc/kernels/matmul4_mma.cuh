@@ -1,8 +1,10 @@
 // Multiplies a tile with mma.sync.
 //
 // A dot product ignores the order of K, so a lane decodes eight consecutive weights and reads the
-// eight matching activations; nothing is repacked. A granule is summed unscaled, and its fp32 scale
-// goes on that sum, so the only rounding before the last is that of the book.
+// eight matching activations; nothing is repacked.
+//
+// Up to 16 tokens, a granule is summed unscaled and its fp32 scale goes on that sum, so the only rounding before
+// the last is that of the book. With more tokens, scaling the weights takes fewer registers and no more instructions.
 #pragma once
 
 #include "matmul4_tile.cuh"
@@ -12,7 +14,8 @@ namespace bnb {
 template <typename Tile>
 struct MmaMultiplier {
   static constexpr int kRuns = Tile::kGranule / 32;  // a run is the 32 weights of one 16-byte chunk
-  static constexpr int kTokenTiles = Tile::kTokens / 8;
+  static constexpr int kTokenTiles = Tile::kTokens / 8, kMostRowTiles = Tile::kWarpRows / 16;
+  using T = typename Tile::T;
 
   const Tile& tile;
   // This lane's offsets, for each 64 elements of the warp's 128.
@@ -34,22 +37,38 @@ struct MmaMultiplier {
   template <typename Feed>
   DEVICE void multiply(Feed& feed, typename Tile::Sums& sums) const {
     // Votes keep these in predicates. As a count they would take a register, and spill.
-    const int rows = tile.rows - tile.warp_row;
-    const bool has_two = __any_sync(kAllLanes, rows > 16), has_one = __any_sync(kAllLanes, rows > 0);
+    bool has[kMostRowTiles];
+#pragma unroll
+    for (int r = 0; r < kMostRowTiles; ++r) has[r] = __any_sync(kAllLanes, tile.warp_rows > 16 * r);
 #pragma unroll 1
     for (int left = tile.length; left > 0; left -= tile.stage_k) {
-      const u32 slot = feed.acquire();
-      if (has_two) {
-        add_stage<2>(slot, sums);
-      } else if (has_one) {
-        add_stage<1>(slot, sums);
-      }
+      add_stage<kMostRowTiles>(has, feed.acquire(), sums);
       feed.release();
     }
   }
 
   template <int kRowTiles>
-  DEVICE void add_stage(u32 slot, typename Tile::Sums& sums) const {
+  DEVICE void add_stage(const bool (&has)[kMostRowTiles], u32 slot, typename Tile::Sums& sums) const {
+    if (!has[kRowTiles - 1]) {
+      if constexpr (kRowTiles > 1) add_stage<kRowTiles - 1>(has, slot, sums);
+    } else if constexpr (kTokenTiles < 4) {
+      add_scaling_sums<kRowTiles>(slot, sums);
+    } else {
+      add_scaling_weights<kRowTiles>(slot, sums);
+    }
+  }
+
+  // The scales of an even granule and of the next, for row g of the warp's `eight`-th eight rows.
+  DEVICE float2 load_scales(u32 slot, int eight, int granule) const {
+    return load_shared_floats(slot + scales + 4 * (8 * eight * Tile::kWarpGranules + granule));
+  }
+
+  DEVICE uint4 load_activations(u32 slot, int plane, int run, int token_tile) const {
+    return load_shared_vector(slot + (x[plane] ^ 64 * run) + 8 * token_tile * 128);
+  }
+
+  template <int kRowTiles>
+  DEVICE void add_scaling_sums(u32 slot, typename Tile::Sums& sums) const {
     float2 two_scales[kRowTiles][2];  // of rows g and g + 8
 #pragma unroll
     for (int plane = 0; plane < 2; ++plane) {
@@ -69,8 +88,7 @@ struct MmaMultiplier {
           }
 #pragma unroll
           for (int half = 0; half < 2; ++half) {
-            const u32 at = 4 * ((16 * r + 8 * half) * Tile::kWarpGranules + granule);
-            if (granule % 2 == 0) two_scales[r][half] = load_shared_floats(slot + scales + at);
+            if (granule % 2 == 0) two_scales[r][half] = load_scales(slot, 2 * r + half, granule);
           }
         }
 
@@ -79,11 +97,11 @@ struct MmaMultiplier {
           f32 unscaled[kRowTiles][4] = {};
 #pragma unroll
           for (int run = 0; run < kRuns; ++run) {
-            const uint4 b = load_shared_vector(slot + (x[plane] ^ 64 * (first_run + run)) + 8 * t * 128);
+            const uint4 b = load_activations(slot, plane, first_run + run, t);
 #pragma unroll
             for (int r = 0; r < kRowTiles; ++r) {
-              mma_16x8x16<typename Tile::T>(unscaled[r], a[r][2 * run], b.x, b.y);
-              mma_16x8x16<typename Tile::T>(unscaled[r], a[r][2 * run + 1], b.z, b.w);
+              mma_16x8x16<T>(unscaled[r], a[r][2 * run], b.x, b.y);
+              mma_16x8x16<T>(unscaled[r], a[r][2 * run + 1], b.z, b.w);
             }
           }
 #pragma unroll
@@ -91,6 +109,44 @@ struct MmaMultiplier {
             const float2 two = two_scales[i / 4][i / 2 % 2];
             sums[i / 4][t][i % 4] += unscaled[i / 4][i % 4] * (granule % 2 ? two.y : two.x);
           }
+        }
+      }
+    }
+  }
+
+  template <int kRowTiles>
+  DEVICE void add_scaling_weights(u32 slot, typename Tile::Sums& sums) const {
+    u32 two_scales[kRowTiles][2];
+#pragma unroll
+    for (int plane = 0; plane < 2; ++plane) {
+      u32 words[kRowTiles][4];
+#pragma unroll
+      for (int i = 0; i < 2 * kRowTiles; ++i) {
+        if (plane > 0 && kRuns == 2) break;
+        const float2 two = load_scales(slot, i, 2 * plane);
+        two_scales[i / 2][i % 2] = narrow_pair<T>(two.x, two.y);
+      }
+#pragma unroll
+      for (int r = 0; r < kRowTiles; ++r) load_matrices(words[r], slot + w[plane] + 16 * r * 64);
+
+#pragma unroll
+      for (int run = 0; run < 2; ++run) {
+        const u32 scale_twice = (2 * plane + run) / kRuns % 2 ? 0x3232 : 0x1010;
+        uint4 b[kTokenTiles];
+#pragma unroll
+        for (int t = 0; t < kTokenTiles; ++t) b[t] = load_activations(slot, plane, run, t);
+#pragma unroll
+        for (int r = 0; r < kRowTiles; ++r) {
+          u32 a[2][4];
+#pragma unroll
+          for (int i = 0; i < 8; ++i) {
+            a[i / 4][i % 4] = multiply_pairs<T>(tile.pair(words[r][2 * run + i % 2], 128u << i / 2 * 8),
+                                                __byte_perm(two_scales[r][i % 2], 0, scale_twice));
+          }
+#pragma unroll
+          for (int t = 0; t < kTokenTiles; ++t) mma_16x8x16<T>(sums[r][t], a[0], b[t].x, b[t].y);
+#pragma unroll
+          for (int t = 0; t < kTokenTiles; ++t) mma_16x8x16<T>(sums[r][t], a[1], b[t].z, b[t].w);
         }
       }
     }

@@ -78,7 +78,8 @@ struct CopyFeed {
   const Tile& tile;
   const WeightStream<Tile> weights;
   const ActivationStream<Tile> activations;
-  ScaleStream<Tile, Tile::kWarpGranules> scales{tile, threadIdx.x, blockDim.x};
+  // Pairs of scales would be no quicker here.
+  ScaleStream<SingleScales<Tile, Tile::kWarpGranules>> scales{tile, threadIdx.x, blockDim.x};
   u32 slot = shared_at(kSlotsOffset), free_slot = slot;
   int copied = 0;
 
@@ -126,9 +127,10 @@ struct CopyFeed {
   DEVICE void release() { slot = after(slot); }
 };
 
-template <typename T, int kTokens, int kGranule>
+template <typename T, int kTokens, int kGranule, int kWarpRows>
 DEVICE void matmul4_portable(const T* x, const u8* packed, TILE_PARAMS) {
-  using Shape = Tile<T, kTokens, kGranule, 1>;
+  static_assert(kWarpRows == kWarp);  // so that a thread has one row's scales
+  using Shape = Tile<T, kTokens, kGranule, kWarpRows, 1>;
   const Shape tile{TILE_ARGS};
   if (tile.tokens == 0) return;
   CopyFeed<Shape> feed{tile, {tile, packed}, {tile, x}};

@@ -22,7 +22,7 @@
 
 #define TILE_PARAMS                                                                                   \
   const T *bias, T *out, f32 *partials, i32 m, i32 n, i32 k, SCALE_PARAMS, const Array<f32, 16>&book, \
-      const f32 *custom_book, const i32 *starts, i32 experts, f32 gain, const Array<i32, 13>&geometry
+      const f32 *custom_book, const i32 *starts, i32 experts, f32 gain, const Array<i32, 15>&geometry
 #define TILE_ARGS                                                            \
   bias, out, partials, m, n, k, Scales{SCALE_ARGS}, book, custom_book, gain, \
       reinterpret_cast<const Geometry&>(geometry), find_token_tile<kTokens>(blockIdx.x, m, starts, experts)
@@ -65,19 +65,20 @@ struct Deal {
 // Worked out by `matmul4_plan.py`. Sizes and offsets are in bytes.
 struct Geometry {
   i32 row_warps, k_shift, stages;
-  Deal row_tiles;  // of 16 rows, to blockIdx.y
-  Deal k_stages;   // to blockIdx.z
+  Deal row_tiles;   // of 16 rows, to blockIdx.y
+  Deal k_stages;    // to blockIdx.z
+  Deal warp_tiles;  // of 16 rows, to `row_warps`. With wgmma each has one, even beyond the CTA's rows.
   i32 w_plane, x_plane, x_offset, slot_bytes, scales_offset, scale_plane;
 };
 
 // kTokens    tokens in a tile
 // kGranule   consecutive weights that are known to share a scale
+// kWarpRows  rows that a warp has at most
 // kTeam      consecutive warps that multiply together: 1 for mma, 4 for wgmma
-template <typename T_, int kTokens_, int kGranule_, int kTeam>
+template <typename T_, int kTokens_, int kGranule_, int kWarpRows_, int kTeam>
 struct Tile {
   using T = T_;
-  static constexpr int kTokens = kTokens_, kGranule = kGranule_;
-  static constexpr int kWarpRows = kTeam == 1 ? 32 : 16;
+  static constexpr int kTokens = kTokens_, kGranule = kGranule_, kWarpRows = kWarpRows_;
   static constexpr int kWarpGranules = kWarpK / kGranule;
   // sums[r][t] is the accumulator fragment of a warp's r-th 16 rows and t-th 8 tokens.
   using Sums = f32[kWarpRows / 16][kTokens / 8][4];
@@ -98,11 +99,13 @@ struct Tile {
   const u32 warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
   const u32 multiplying_warps = g.row_warps << g.k_shift;
   const int warp_k = warp / kTeam & ((1 << g.k_shift) - 1);
-  const int warp_row = ((warp / kTeam >> g.k_shift) * kTeam + warp % kTeam) * kWarpRows;
+  const int row_warp = (warp / kTeam >> g.k_shift) * kTeam + warp % kTeam;
+  const int warp_row = 16 * (kTeam == 1 ? g.warp_tiles.start(row_warp) : row_warp);
 
   const int first_token = token_tile.first, tokens = token_tile.count;
   const int first_row = 16 * g.row_tiles.start(blockIdx.y);
   const int rows = min(n, 16 * g.row_tiles.start(blockIdx.y + 1)) - first_row;
+  const int warp_rows = min(rows, 16 * g.warp_tiles.start(row_warp + 1)) - warp_row;  // may be negative
   const u32 first_stacked_row = token_tile.expert * n + first_row;
   const int stage_k = kWarpK << g.k_shift;
   const int first_k = g.k_stages.start(blockIdx.z) * stage_k;
@@ -119,11 +122,7 @@ struct Tile {
   DEVICE u32 warp_scales() const { return g.scales_offset + warp_k * g.scale_plane + warp_row * kWarpGranules * 4; }
 
   // The two weights of one byte of `word`; `selector` has 128 in that byte. One dp4a yields the address.
-  DEVICE u32 pair(u32 word, u32 selector) const {
-    u32 address;
-    asm("dp4a.u32.u32 %0, %1, %2, %3;" : "=r"(address) : "r"(word), "r"(selector), "r"(pair_table));
-    return load_shared(address);
-  }
+  DEVICE u32 pair(u32 word, u32 selector) const { return load_shared(add_bytes(word, selector, pair_table)); }
 
   // For the multiplying warps. The table holds the book times `gain`, chosen so that its entries round well.
   DEVICE void build_pair_table() const {
@@ -144,7 +143,7 @@ struct Tile {
   DEVICE void finish(const Sums& sums) const {
     f32* const staged = reinterpret_cast<f32*>(shared_memory() + kPairTableOffset);
     // The padding puts the four tokens that a warp writes at once in different banks.
-    const int pitch = g.row_warps * kWarpRows + (kTeam == 1 ? 8 : 4);
+    const int pitch = 16 * g.warp_tiles.start(g.row_warps) + (kTeam == 1 ? 8 : 4);
     __syncthreads();
     if (warp < multiplying_warps) {
 #pragma unroll
@@ -153,7 +152,8 @@ struct Tile {
         f32* const to = staged + (warp_k * tokens + token) * pitch + warp_row + lane / 4;
 #pragma unroll
         for (int half = 0; half < kWarpRows / 8; ++half) {
-          if (token < tokens) to[8 * half] = sums[half / 2][column / 2][half % 2 * 2 + column % 2];
+          if (token < tokens && (kTeam > 1 || 8 * half < warp_rows))
+            to[8 * half] = sums[half / 2][column / 2][half % 2 * 2 + column % 2];
         }
       }
     }

@@ -12,19 +12,9 @@
 
 namespace bnb {
 
-template <typename T>
-DEVICE u32 multiply_pairs(u32 a, u32 b) {
-  if constexpr (kSame<T, f16>) {
-    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  } else {
-    asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  }
-  return a;
-}
-
 template <typename Tile>
 struct WgmmaMultiplier {
-  static_assert(Tile::kGranule == 64);
+  static_assert(Tile::kGranule == 64 && Tile::kWarpRows == 16);
   using T = typename Tile::T;
 
   const Tile& tile;

@@ -23,6 +23,25 @@ DEVICE void admit_next_kernel() {
 // Safe before `wait_for_previous_kernel`, since L2 is coherent.
 DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
+// Predicated, so that they do not split the caller's loop into branches. Unless `wanted`, `to` stays as it was.
+DEVICE void load_global_if(bool wanted, const f32* from, f32& to) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.f32 %0, [%1];}"
+               : "+f"(to)
+               : "l"(from), "r"(u32(wanted)));
+}
+
+DEVICE void load_global_if(bool wanted, const u8* from, u32& to) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.L2::128B.u8 %0, [%1];}"
+               : "+r"(to)
+               : "l"(from), "r"(u32(wanted)));
+}
+
+DEVICE void load_global_if(bool wanted, const void* from, uint2& to) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %3, 0; @p ld.global.L2::128B.v2.u32 {%0, %1}, [%2];}"
+               : "+r"(to.x), "+r"(to.y)
+               : "l"(from), "r"(u32(wanted)));
+}
+
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 DEVICE u32 load_shared(u32 address) {
@@ -33,6 +52,10 @@ DEVICE u32 load_shared(u32 address) {
 
 DEVICE void store_shared(u32 address, f32 value) {
   asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(value) : "memory");
+}
+
+DEVICE void store_shared(u32 address, float2 v) {
+  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(v.x), "f"(v.y) : "memory");
 }
 
 DEVICE float2 load_shared_floats(u32 address) {
@@ -73,6 +96,23 @@ DEVICE void load_matrices(u32 (&words)[4], u32 address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "r"(address));
+}
+
+// `sum` plus each byte of `word` times the same byte of `factors`.
+DEVICE u32 add_bytes(u32 word, u32 factors, u32 sum) {
+  asm("dp4a.u32.u32 %0, %1, %2, %3;" : "=r"(sum) : "r"(word), "r"(factors), "r"(sum));
+  return sum;
+}
+
+template <typename T>
+DEVICE u32 multiply_pairs(u32 a, u32 b) {
+  if constexpr (kSame<T, f16>) {
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else {
+    // Before sm_90 there is no `mul` for this type, so it adds -0.
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0x80008000u));
+  }
+  return a;
 }
 
 // sum (16x8, fp32) += a (16x16) * b (16x8), for T = f16 or bf16.

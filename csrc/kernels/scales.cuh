@@ -32,14 +32,10 @@ struct Scales {
     return {absmax[block >> group_shift], codes ? codes[block] : 0u};
   }
 
-  // Predicated, so that it does not split the caller's loop into branches. What is not fetched stays as it was.
+  // What is not fetched stays as it was.
   DEVICE void fetch_if(bool wanted, u32 block, Stored& stored) const {
-    asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.f32 %0, [%1];}"
-                 : "+f"(stored.absmax)
-                 : "l"(absmax + (block >> group_shift)), "r"(u32(wanted)));
-    asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.L2::128B.u8 %0, [%1];}"
-                 : "+r"(stored.code)
-                 : "l"(codes + block), "r"(u32(wanted && codes)));
+    load_global_if(wanted, absmax + (block >> group_shift), stored.absmax);
+    load_global_if(wanted && codes, codes + block, stored.code);
   }
 
   DEVICE void prefetch(u32 block) const {

@@ -13,6 +13,7 @@ from bnb_core.cuda.matmul4_plan import Problem, candidates
 from bnb_core.four_bit_types import FOUR_BIT_TYPES
 from bnb_core.ops.checks import BLOCK_SIZES, FLOATS
 from bnb_core.plugins.table.matmul4 import TILINGS
+from bnb_core.scales import NAN_CODE
 from cuda_products import product
 
 pytestmark = pytest.mark.gpu
@@ -46,8 +47,9 @@ def test_formats(route, quant_type, blocksize, nested, m):
 
 
 @pytest.mark.parametrize("tiling", TILINGS, ids=lambda tiling: "-".join(map(str, tiling)))
-@pytest.mark.parametrize(("n", "k"), [(9004, 1152), (404, 5184)])
-def test_plans_that_other_shapes_would_choose(route, monkeypatch, tiling, n, k):
+@pytest.mark.parametrize(("n", "k"), [(9004, 1152), (404, 5184), (404, 5248)])
+@pytest.mark.parametrize("nested", [False, True])
+def test_plans_that_other_shapes_would_choose(route, monkeypatch, tiling, n, k, nested):
     m = tiling.tokens - 3
     limits = matmul4.limits_of(route)
     plans = [plan for plan in candidates(Problem(m, n, k, tiling.granule), limits) if plan.tiling == tiling]
@@ -55,7 +57,7 @@ def test_plans_that_other_shapes_would_choose(route, monkeypatch, tiling, n, k):
         assert not plans
         return
     assert plans
-    case = product(m, n, k, torch.float16, blocksize=tiling.granule)
+    case = product(m, n, k, torch.float16, blocksize=tiling.granule, nested=nested)
     exact = case.exact()
     for plan in random.Random(0).sample(plans, min(len(plans), 24)):
         monkeypatch.setattr(matmul4, "_plan", lambda *_, plan=plan: plan)
@@ -74,6 +76,15 @@ def test_unaligned_operands(route, m):
     case.check(case._replace(packed=packed).run(route))
 
 
+@pytest.mark.parametrize("m", [1, 20, 70])
+@pytest.mark.parametrize(("nested", "field"), [(False, "absmax"), (True, "absmax"), (True, "codes")])
+def test_unaligned_scales(route, nested, field, m):
+    case = product(m, 256, 1152, nested=nested)
+    tensor = getattr(case.scales, field)
+    scales = case.scales._replace(**{field: torch.cat([tensor[:1], tensor])[1:]})
+    assert torch.equal(case._replace(scales=scales).run(route), case.run(route))
+
+
 @pytest.mark.parametrize("m", [1, 20, 70, 2100])
 def test_explicit_book_and_output(route, m):
     case = product(m, 256, 512, quant_type="fp4")
@@ -90,6 +101,17 @@ def test_nan_spoils_only_its_own_row_or_column(route, m, k):
     case.x[2, 0] = math.nan
     case.scales.absmax[(100 * k + k // 2) // 64] = math.nan
     assert torch.equal(case.run(route).isnan(), case.exact().isnan())
+
+
+@pytest.mark.parametrize("k", [128, 384, 640, 1152])
+@pytest.mark.parametrize("m", [5, 30, 70])
+def test_nested_nan_stays_out_of_the_rows_beside_it(route, m, k):
+    case = product(m, 300, k)
+    codes, book = case.scales.codes, case.scales.book
+    codes[codes == NAN_CODE] += 1
+    codes.view(300, -1)[1::3] = NAN_CODE
+    book[NAN_CODE] = math.nan
+    assert torch.equal(case.run(route).isnan(), (torch.arange(300, device="cuda") % 3 == 1).expand(m, -1))
 
 
 def test_large_weights_are_dequantized_in_strips(route, monkeypatch):

@@ -8,7 +8,7 @@ import pytest
 from bnb_core.cuda import matmul4
 from bnb_core.cuda.matmul4_cost import choose
 from bnb_core.cuda.matmul4_plan import Limits, Problem
-from bnb_core.plugins.table.matmul4 import HOPPER, PORTABLE, WGMMA
+from bnb_core.plugins.table.matmul4 import HOPPER, PORTABLE
 
 KB = 1024
 GPUS = {
@@ -32,12 +32,15 @@ def test_chosen_plan_fits_and_covers(name, n, k, granule):
         assert plan.stored_tokens >= min(m, plan.tiling.tokens)
         assert plan.splits == 1 or n % 4 == 0
 
-        tiles_each, extra_tiles, stages_each, extra_stages = struct.unpack("13i", plan.geometry)[3:7]
+        deals = struct.unpack("15i", plan.geometry)[3:9]
+        tiles_each, extra_tiles, stages_each, extra_stages, warp_tiles, extra_warp_tiles = deals
         assert 0 <= 16 * (tiles_each * plan.groups + extra_tiles) - n < 16
         assert 0 <= 128 * plan.k_warps * (stages_each * plan.splits + extra_stages) - k < 128 * plan.k_warps
         assert min(tiles_each, stages_each) > 0
-        warp_rows = 16 if plan.tiling.function == WGMMA else 32
-        assert 16 * (tiles_each + bool(extra_tiles)) == plan.rows <= plan.row_warps * warp_rows
+        assert (
+            16 * (tiles_each + bool(extra_tiles)) == plan.rows <= 16 * (warp_tiles * plan.row_warps + extra_warp_tiles)
+        )
+        assert 0 < 16 * (warp_tiles + bool(extra_warp_tiles)) <= plan.tiling.warp_rows
 
 
 @pytest.mark.parametrize(

@@ -71,20 +71,20 @@ def multiply(gpu, device, dtype, m, n, k, blocksize=64, nested=True, starts=None
 
 
 def tilings(gpu, device):
-    """Each tiling with a ring that wraps, and with K split among CTAs and warps."""
+    """Each tiling with a ring that wraps, and with K split among CTAs and warps; with scales singly and in pairs."""
     for tiling, dtype in itertools.product(TILINGS, HALVES):
         if tiling.family not in gpu.families:
             continue
         portable = tiling.family == PORTABLE
         route = routed(gpu, "portable" if portable else "best")
-        m, k = tiling.tokens - 3, 9 * WARP_K + portable * tiling.granule
-        for n, split in (67, False), (68, True):
+        m, whole, ragged = tiling.tokens - 3, 9 * WARP_K, 9 * WARP_K + tiling.granule
+        for n, k, split, nested in (67, whole, False, False), (68, whole, True, True), (67, ragged, False, True):
             plans = candidates(Problem(m, n, k, tiling.granule), matmul4.limits_of(route))
             fitting = [plan for plan in plans if plan.tiling == tiling and (plan.splits > 1) == split]
             plan = (max if split else min)(fitting, key=lambda plan: plan.k_warps)
             assert split or plan.stages * plan.k_warps * WARP_K < k
             with mock.patch.object(matmul4, "_plan", return_value=plan):
-                multiply(route, device, dtype, m, n, k, tiling.granule, nested=split)
+                multiply(route, device, dtype, m, n, k, tiling.granule, nested)
 
 
 def general_products(gpu, device):

@@ -13,6 +13,7 @@ from ..scales import Scales
 from ..tiles import ceil_div
 from .codec import BOOKS, dequantize_4bit, scale_arguments
 from .gpu import TYPE_NAMES, Gpu
+from .launcher import address
 from .matmul4_cost import beats_gemm, choose
 from .matmul4_plan import Limits, Plan, Problem
 from .tensor_map import planes
@@ -84,7 +85,7 @@ def prepare(
     if not m * n:
         return lambda x, out=None: x.new_empty(shape)
     dtype, packed_at = TYPE_NAMES[x.dtype], packed.data_ptr()
-    bias_at, book_at, starts_at = (0 if tensor is None else tensor.data_ptr() for tensor in (bias, book, starts))
+    bias_at, book_at, starts_at = map(address, (bias, book, starts))
     experts = 1 if starts is None else starts.numel() + 1
     weights = m, n, k, *scale_arguments(scales), BOOKS[quant_type], book_at, starts_at, experts
 
@@ -114,8 +115,8 @@ def _tiled(
     gpu: Gpu, plan: Plan, dtype: str, shape: tuple[int, ...], packed: int, bias: int, weights: _Weights, gain: float
 ) -> Product:
     (m, n, k), experts = weights[:3], weights[-1]
-    (function, tokens, granule, _), splits, early = plan.tiling, plan.splits, gpu.starts_early
-    kernel = gpu.kernel(f"{function}_{dtype}_{tokens}_{granule}")
+    (function, tokens, granule, warp_rows, _), splits, early = plan.tiling, plan.splits, gpu.starts_early
+    kernel = gpu.kernel(f"{function}_{dtype}_{tokens}_{granule}_{warp_rows}")
     launch = (_token_tiles(m, tokens, experts), plan.groups, splits), plan.threads, plan.shared_bytes
     constants = *weights, gain, plan.geometry
 

@@ -16,31 +16,32 @@ class _StageCosts(NamedTuple):
     # Shared-memory time, which all warps of a multiprocessor compete for.
     row_tile: float
     warp_token: float
-    # The time that one warp takes by itself, and how much each other warp on its scheduler adds.
+    # One warp's time for a row tile. Its further tiles, and the other warps on its scheduler, each add a share.
     warp: float
     warp_per_token: float
+    further_tile: float
     crowding: float
-    # Tensor-core time, for each warp and token.
-    product: float = 0
+    # Tensor-core time, for each row tile and token.
+    product: float
 
 
 _STAGE_COSTS = {
-    PORTABLE: _StageCosts(31.3, 2.31, 318, 11.0, 0.4),
-    TMA: _StageCosts(22.5, 2.21, 350, 3.96, 0.161),
-    WGMMA: _StageCosts(29.3, 0.388, 398, 0.311, 0.249, 0.428),
+    PORTABLE: _StageCosts(33.2, 1.34, 425, 8.0, 0.324, 0.244, 0.773),
+    TMA: _StageCosts(26.8, 2.08, 237, 2.75, 0.411, 0.124, 0.919),
+    WGMMA: _StageCosts(34.3, 0.317, 279, 0.319, 0, 0.269, 0.528),
 }
-_MEMORY_LATENCY, _REFILL_BYTE = 436, 0.00677
-_WAVE, _FIRST_STAGE_BYTE = 1820, 0.00363
-_K_WARP, _OUTPUT_PER_K_WARP = 30, 0.114
-_SECOND_KERNEL, _PARTIAL_SUM = 1420, 0.00117
+_MEMORY_LATENCY, _REFILL_BYTE = 503, 0.00616
+_WAVE, _WARP_ROW, _FIRST_STAGE_BYTE = 2260, 5.59, 0.00324
+_K_WARP, _OUTPUT_PER_K_WARP = 18.9, 0.0778
+_SECOND_KERNEL, _PARTIAL_SUM = 1540, 0.00131
 # Dequantizing and then torch's GEMM: once, for each weight, and for each multiplication on one multiprocessor.
-_GEMM_START, _GEMM_WEIGHT, _GEMM_PRODUCT = 5150, 0.00108, 0.000317
+_GEMM_START, _GEMM_WEIGHT, _GEMM_PRODUCT = 5990, 0.00105, 0.000294
 
 
 def estimate(plan: Plan, problem: Problem, limits: Limits) -> float:
     """Nanoseconds, leaving out the time to read the weights, which is the same for every plan."""
     m, n, k, _, batches = problem
-    function, tokens, _, max_warps = plan.tiling
+    function, tokens, _, warp_rows, max_warps = plan.tiling
     costs, warps = _STAGE_COSTS[function], plan.row_warps * plan.k_warps
     ctas = ceil_div(batches * ceil_div(m, tokens) * plan.groups * plan.splits, limits.multiprocessors)
     by_memory = limits.shared_per_multiprocessor // (plan.shared_bytes + SHARED_RESERVED_PER_CTA)
@@ -51,15 +52,14 @@ def estimate(plan: Plan, problem: Problem, limits: Limits) -> float:
     row_tiles = warps if function == WGMMA else plan.rows // ROW_TILE * plan.k_warps
     shared = resident * (costs.row_tile * row_tiles + costs.warp_token * warps * tokens)
     serial = (costs.warp + costs.warp_per_token * tokens) * (1 + costs.crowding * (ceil_div(resident * warps, 4) - 1))
-    if row_tiles == plan.k_warps:  # each warp has one tile of its two
-        serial *= 0.6
+    serial *= 1 + costs.further_tile * (ceil_div(plan.rows, ROW_TILE * plan.row_warps) - 1)
     refills = length > plan.stages - (function == PORTABLE)
     stage_bytes = resident * plan.k_warps * (64 * plan.rows + 256 * plan.stored_tokens)
     latency = refills * (_MEMORY_LATENCY + _REFILL_BYTE * stage_bytes) / max(plan.stages - (function != TMA), 0.5)
-    products = costs.product * resident * warps * tokens
+    products = costs.product * resident * row_tiles * tokens
     stage: float = (shared**3 + serial**3 + latency**3 + products**3) ** (1 / 3)
 
-    start = ceil_div(ctas, resident) * (_WAVE + _FIRST_STAGE_BYTE * stage_bytes)
+    start = ceil_div(ctas, resident) * (_WAVE + _WARP_ROW * warp_rows + _FIRST_STAGE_BYTE * stage_bytes)
     finish = ctas * plan.k_warps * (_K_WARP + _OUTPUT_PER_K_WARP * plan.rows * min(m, tokens))
     if plan.splits > 1:
         finish += _SECOND_KERNEL + _PARTIAL_SUM * plan.splits * batches * m * n

@@ -13,7 +13,7 @@ ROW_TILE = 16
 SHARED_RESERVED_PER_CTA = 1024
 _PAIR_TABLE_OFFSET = 2048
 _SLOTS_OFFSET = _PAIR_TABLE_OFFSET + 256 * 32 * 4
-_MOST_MULTIPLYING_WARPS = 16
+_MOST_STAGE_ROWS = 512  # in all planes, for which four feeding warps fetch the scales
 _MOST_ROW_TILES = 16  # a tensor map's box has at most 256 rows
 _MOST_GROUPS = 65535
 # More weights in flight than this only make the scales queue behind them.
@@ -55,16 +55,24 @@ class Plan(NamedTuple):
     stages: int
 
 
+def _row_warps(tiling: Tiling, rows: int, k_warps: int) -> int:
+    least = ceil_div(rows, tiling.warp_rows)
+    if tiling.function == WGMMA:
+        return 4 * ceil_div(least, 4)
+    # Where warps are few and tall, one more may give each of the four schedulers as many.
+    return least + (tiling.warp_rows > 32 and least == 3 and k_warps <= 2)
+
+
 def _lay_out(problem: Problem, tiling: Tiling, groups: int, splits: int, k_warps: int, budget: int) -> Plan | None:
     """The plan with as many stages as `budget` bytes of shared memory hold, or None if it cannot run."""
     m, n, k, *_ = problem
     portable = tiling.family == PORTABLE
     row_tiles, k_stages = ceil_div(n, ROW_TILE), ceil_div(k, WARP_K * k_warps)
     rows = ROW_TILE * ceil_div(row_tiles, groups)
-    row_warps = 4 * ceil_div(rows, 64) if tiling.function == WGMMA else ceil_div(rows, 32)
-    covered_rows = row_warps * (16 if tiling.function == WGMMA else 32)
-    warps = row_warps * k_warps + (0 if portable else 2 if covered_rows * k_warps <= 256 else 4)
-    if warps > tiling.max_warps or row_warps * k_warps > _MOST_MULTIPLYING_WARPS:
+    row_warps = _row_warps(tiling, rows, k_warps)
+    covered_rows = max(rows, ROW_TILE * row_warps)
+    warps = row_warps * k_warps + (0 if portable else 2 if rows * k_warps <= 256 else 4)
+    if warps > tiling.max_warps or rows * k_warps > _MOST_STAGE_ROWS:
         return None
     if rows > ROW_TILE * _MOST_ROW_TILES or splits > k_stages:
         return None
@@ -87,9 +95,9 @@ def _lay_out(problem: Problem, tiling: Tiling, groups: int, splits: int, k_warps
     if stages < min(useful, 2) or shared_bytes > budget:
         return None
 
-    deals = *divmod(row_tiles, groups), *divmod(k_stages, splits)
+    deals = *divmod(row_tiles, groups), *divmod(k_stages, splits), *divmod(covered_rows // ROW_TILE, row_warps)
     sizes = w_plane, x_plane, x_offset, slot, scales_offset, scale_plane
-    geometry = struct.pack("13i", row_warps, k_warps.bit_length() - 1, stages, *deals, *sizes)
+    geometry = struct.pack("15i", row_warps, k_warps.bit_length() - 1, stages, *deals, *sizes)
     launch = groups, splits, 32 * warps, shared_bytes, geometry
     return Plan(tiling, *launch, rows, stored_tokens, row_warps, k_warps, stages)
 

@@ -19,6 +19,7 @@ class Tiling(NamedTuple):
     function: str
     tokens: int
     granule: int  # consecutive weights that must share a scale
+    warp_rows: int  # of the weights, at most
     max_warps: int
 
     @property
@@ -28,22 +29,23 @@ class Tiling(NamedTuple):
 
 TMA, WGMMA = "matmul4_tma", "matmul4_wgmma"
 TILINGS = (
-    Tiling(PORTABLE, 8, 64, 16),
-    Tiling(PORTABLE, 16, 64, 16),
-    Tiling(PORTABLE, 32, 64, 8),
-    Tiling(PORTABLE, 64, 64, 8),
-    Tiling(PORTABLE, 8, 32, 16),
-    Tiling(PORTABLE, 32, 32, 8),
-    Tiling(TMA, 8, 64, 20),
-    Tiling(TMA, 16, 64, 20),
-    Tiling(TMA, 32, 64, 12),
-    Tiling(WGMMA, 32, 64, 20),
-    Tiling(WGMMA, 64, 64, 20),
-    Tiling(WGMMA, 96, 64, 20),
-    Tiling(WGMMA, 128, 64, 16),
-    Tiling(WGMMA, 160, 64, 16),
-    Tiling(WGMMA, 192, 64, 12),
-    Tiling(WGMMA, 224, 64, 12),
+    Tiling(PORTABLE, 8, 64, 32, 16),
+    Tiling(PORTABLE, 16, 64, 32, 16),
+    Tiling(PORTABLE, 32, 64, 32, 16),
+    Tiling(PORTABLE, 64, 64, 32, 12),
+    Tiling(PORTABLE, 8, 32, 32, 16),
+    Tiling(PORTABLE, 32, 32, 32, 16),
+    Tiling(TMA, 8, 64, 32, 20),
+    Tiling(TMA, 8, 64, 64, 12),
+    Tiling(TMA, 16, 64, 64, 12),
+    Tiling(TMA, 32, 64, 64, 12),
+    Tiling(WGMMA, 32, 64, 16, 20),
+    Tiling(WGMMA, 64, 64, 16, 20),
+    Tiling(WGMMA, 96, 64, 16, 20),
+    Tiling(WGMMA, 128, 64, 16, 16),
+    Tiling(WGMMA, 160, 64, 16, 16),
+    Tiling(WGMMA, 192, 64, 16, 12),
+    Tiling(WGMMA, 224, 64, 16, 12),
 )
 
 _POINTERS = "const {T}* x, const u8* packed"
@@ -58,11 +60,12 @@ def _tiled(family: str, operands: str) -> tuple[Kernel, ...]:
         if tiling.family == family
         for kernel in variants(
             tiling.function,
-            f"{operands}, {_RESULT}, f32* partials, {_WEIGHTS}, f32 gain, i32 geometry[13]",
+            f"{operands}, {_RESULT}, f32* partials, {_WEIGHTS}, f32 gain, i32 geometry[15]",
             max_threads=32 * tiling.max_warps,
             T=HALVES,
             tokens=[tiling.tokens],
             granule=[tiling.granule],
+            warp_rows=[tiling.warp_rows],
         )
     )
 
