@@ -26,14 +26,14 @@ class _StageCosts(NamedTuple):
 
 
 _STAGE_COSTS = {
-    PORTABLE: _StageCosts(33.2, 1.34, 425, 8.0, 0.324, 0.244, 0.773),
-    TMA: _StageCosts(26.8, 2.08, 237, 2.75, 0.411, 0.124, 0.919),
-    WGMMA: _StageCosts(34.3, 0.317, 279, 0.319, 0, 0.269, 0.528),
+    PORTABLE: _StageCosts(40.8, 1.31, 488, 7.01, 0.345, 0.135, 1.06),
+    TMA: _StageCosts(27.9, 1.56, 248, 5.74, 0.104, 0.0757, 1.17),
+    WGMMA: _StageCosts(33.9, 0.314, 231, 0.297, 0, 0.335, 0.539),
 }
-_MEMORY_LATENCY, _REFILL_BYTE = 503, 0.00616
-_WAVE, _WARP_ROW, _FIRST_STAGE_BYTE = 2260, 5.59, 0.00324
-_K_WARP, _OUTPUT_PER_K_WARP = 18.9, 0.0778
-_SECOND_KERNEL, _PARTIAL_SUM = 1540, 0.00131
+_MEMORY_LATENCY, _REFILL_BYTE = 784, 0.00476
+_WAVE, _WARP_ROW, _FIRST_STAGE_BYTE = 2920, 7.31, 0.00316
+_K_WARP, _OUTPUT_PER_K_WARP = 10.5, 0.0402
+_SECOND_KERNEL, _PARTIAL_SUM = 1440, 0.0014
 # Dequantizing and then torch's GEMM: once, for each weight, and for each multiplication on one multiprocessor.
 _GEMM_START, _GEMM_WEIGHT, _GEMM_PRODUCT = 5990, 0.00105, 0.000294
 
@@ -53,7 +53,7 @@ def estimate(plan: Plan, problem: Problem, limits: Limits) -> float:
     shared = resident * (costs.row_tile * row_tiles + costs.warp_token * warps * tokens)
     serial = (costs.warp + costs.warp_per_token * tokens) * (1 + costs.crowding * (ceil_div(resident * warps, 4) - 1))
     serial *= 1 + costs.further_tile * (ceil_div(plan.rows, ROW_TILE * plan.row_warps) - 1)
-    refills = length > plan.stages - (function == PORTABLE)
+    refills = max(0, 1 - (plan.stages - (function == PORTABLE)) / length)  # their share of the stages
     stage_bytes = resident * plan.k_warps * (64 * plan.rows + 256 * plan.stored_tokens)
     latency = refills * (_MEMORY_LATENCY + _REFILL_BYTE * stage_bytes) / max(plan.stages - (function != TMA), 0.5)
     products = costs.product * resident * row_tiles * tokens
