@@ -69,7 +69,7 @@ DEVICE void fill_slots(const Tile& tile, const TensorMap& x, const TensorMap& pa
   admit_next_kernel();
 
   scales.begin();
-  // The first stage goes alone, since all warps wait for it and the others would delay it.
+  // The first stage gets a head start, since all warps wait for it and the others would delay it.
   if (thread == 0) start_copies({}, 0);
   __syncwarp();
   wait_for_copies<0>();

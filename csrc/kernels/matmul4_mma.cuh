@@ -3,8 +3,8 @@
 // A dot product ignores the order of K, so a lane decodes eight consecutive weights and reads the
 // eight matching activations; nothing is repacked.
 //
-// Up to 16 tokens, a granule is summed unscaled and its fp32 scale goes on that sum, so the only rounding before
-// the last is that of the book. With more tokens, scaling the weights takes fewer registers and no more instructions.
+// In a tile of up to 16 tokens, a granule is summed unscaled and its fp32 scale goes on that sum, so the only rounding
+// before the last is that of the book. In a wider one, scaling the weights takes fewer registers, and no more work.
 #pragma once
 
 #include "matmul4_tile.cuh"

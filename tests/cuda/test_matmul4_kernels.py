@@ -67,6 +67,16 @@ def test_plans_that_other_shapes_would_choose(route, monkeypatch, tiling, n, k, 
         result.fill_(math.nan)
 
 
+@pytest.mark.parametrize("m", [1, 16, 24, 70])
+@pytest.mark.parametrize(
+    ("dtype", "factor"), [(torch.float16, 0.02), (torch.float16, 1e3), (torch.bfloat16, 1e-20), (torch.bfloat16, 1e20)]
+)
+def test_scales_over_the_range_of_the_dtype(route, dtype, factor, m):
+    case = product(m, 256, 512, dtype, nested=False, bias=False)
+    case.scales.absmax.mul_(factor)
+    case.check(case.run(route))
+
+
 @pytest.mark.parametrize("m", [1, 20])
 def test_unaligned_operands(route, m):
     case = product(m, 256, 512)

@@ -7,7 +7,7 @@ import pytest
 
 from bnb_core.cuda import matmul4
 from bnb_core.cuda.matmul4_cost import choose
-from bnb_core.cuda.matmul4_plan import Limits, Problem
+from bnb_core.cuda.matmul4_plan import Limits, Problem, candidates
 from bnb_core.plugins.table.matmul4 import HOPPER, PORTABLE
 
 KB = 1024
@@ -41,6 +41,17 @@ def test_chosen_plan_fits_and_covers(name, n, k, granule):
             16 * (tiles_each + bool(extra_tiles)) == plan.rows <= 16 * (warp_tiles * plan.row_warps + extra_warp_tiles)
         )
         assert 0 < 16 * (warp_tiles + bool(extra_warp_tiles)) <= plan.tiling.warp_rows
+
+
+@pytest.mark.parametrize("m", [1, 16, 32, 200])
+@pytest.mark.parametrize("n", [333, 9004, 18944, 152064])
+def test_each_feeding_thread_has_at_most_four_rows_of_scales(n, m):
+    plans = list(candidates(Problem(m, n, 4096, 64), GPUS["H100"]._replace(families=frozenset({HOPPER}))))
+    assert plans
+    for plan in plans:
+        feeding = plan.threads - 32 * plan.row_warps * plan.k_warps
+        assert feeding in (64, 128)
+        assert plan.rows * plan.k_warps <= 4 * feeding
 
 
 @pytest.mark.parametrize(

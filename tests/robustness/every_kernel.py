@@ -71,18 +71,25 @@ def multiply(gpu, device, dtype, m, n, k, blocksize=64, nested=True, starts=None
 
 
 def tilings(gpu, device):
-    """Each tiling with a ring that wraps, and with K split among CTAs and warps; with scales singly and in pairs."""
+    """Each tiling with a ring that wraps, with K split among CTAs and warps, and with CTAs of many rows."""
     for tiling, dtype in itertools.product(TILINGS, HALVES):
         if tiling.family not in gpu.families:
             continue
         portable = tiling.family == PORTABLE
         route = routed(gpu, "portable" if portable else "best")
-        m, whole, ragged = tiling.tokens - 3, 9 * WARP_K, 9 * WARP_K + tiling.granule
-        for n, k, split, nested in (67, whole, False, False), (68, whole, True, True), (67, ragged, False, True):
-            plans = candidates(Problem(m, n, k, tiling.granule), matmul4.limits_of(route))
-            fitting = [plan for plan in plans if plan.tiling == tiling and (plan.splits > 1) == split]
-            plan = (max if split else min)(fitting, key=lambda plan: plan.k_warps)
-            assert split or plan.stages * plan.k_warps * WARP_K < k
+        m, limits = tiling.tokens - 3, matmul4.limits_of(route)
+        # Scales come in pairs only if K is whole, and nested ones only if their count is a multiple of eight.
+        whole, ragged = 9 * WARP_K, 9 * WARP_K + tiling.granule
+        cases = [
+            (67, whole, False, limits, lambda plan: (plan.splits, plan.k_warps)),
+            (67, whole, True, limits, lambda plan: (plan.splits, plan.k_warps)),
+            (68, ragged, True, limits, lambda plan: (plan.splits == 1, -plan.k_warps)),
+            (404, whole, True, limits._replace(multiprocessors=2), lambda plan: (-plan.rows, -plan.k_warps)),
+        ]
+        for n, k, nested, planned_for, rank in cases:
+            plans = candidates(Problem(m, n, k, tiling.granule), planned_for)
+            plan = min((plan for plan in plans if plan.tiling == tiling), key=rank)
+            assert n != 67 or plan.stages * plan.k_warps * WARP_K < k
             with mock.patch.object(matmul4, "_plan", return_value=plan):
                 multiply(route, device, dtype, m, n, k, tiling.granule, nested)
 
