@@ -189,3 +189,13 @@ def test_more_than_two_billion_elements(gpu):
     y = int8_linear(big, codes[:8], scales[:8], None, 0.0)
     assert_follows_definition(y[end], big[end], codes[:8], scales[:8], None, 0.0)
     torch.cuda.empty_cache()
+
+
+def test_a_bias_of_another_dtype_is_read_afresh_at_every_call(place):
+    x, weight, scales, _ = make_problem(4, 64, 128, 2, torch.float16, place)
+    bias, held = torch.empty(64, device=place), []
+    for _ in range(4):
+        y = int8_linear(x, weight, scales, bias.normal_(), 6.0)
+        # This takes the memory that the cast copy had.
+        held.append(torch.full((64,), torch.nan, dtype=x.dtype, device=place))
+        assert_follows_definition(y, x, weight, scales, bias.half(), 6.0)

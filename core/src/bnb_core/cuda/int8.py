@@ -57,7 +57,8 @@ def quantize_rows(gpu: Gpu, x: Tensor, m: int, k: int, threshold: float) -> tupl
 
 def dequantize_rows(gpu: Gpu, codes: Tensor, scales: Tensor, m: int, k: int, dtype: torch.dtype) -> Tensor:
     out = codes.new_empty(codes.shape, dtype=dtype)
-    plan_dequantize(gpu, dtype, m, k)(codes.data_ptr(), scales.data_ptr(), out.data_ptr(), k)
+    kernel, geometry = plan_dequantize(gpu, dtype, m, k)
+    kernel(*geometry, codes.data_ptr(), scales.data_ptr(), out.data_ptr(), k)
     return out
 
 

@@ -29,9 +29,6 @@ class Launch(NamedTuple):
     kernel: Launcher
     geometry: tuple[Grid, int, int]
 
-    def __call__(self, *args: float | bytes) -> None:
-        self.kernel(*self.geometry, *args)
-
     def bind(self, *args: float | bytes | EllipsisType, early: bool = False) -> Callable[..., None]:
         return self.kernel.bind(*self.geometry, *args, early=early)
 

@@ -245,6 +245,8 @@ def linear_and_outliers(
     x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, threshold: float
 ) -> tuple[Tensor, Tensor | OutlierList | None]:
     """`int8_linear`, and the outlier columns it found. Kernels leave those on the GPU, unread."""
+    if bias is not None and bias.dtype is not x.dtype:
+        bias = bias.to(x.dtype)  # before the key is made, so that it has the address that the kernel reads
     x, gpu, operands = x.contiguous(), gpu_for(x), (weight, scales, bias)
     key = key_of(gpu, x, operands, float(threshold), weight.shape) if gpu else ()
     linear: kernels.Linear | None = recall(key)
@@ -257,12 +259,10 @@ def linear_and_outliers(
     weight = _checked_weight(weight, k, device)
     n = weight.shape[0]
     scales = _checked_scales("The weight's scales (SCB)", scales, n, device)
-    casts_bias = bias is not None and bias.dtype is not x.dtype
     bias = _checked_bias(bias, x.dtype, n, device)
     if gpu and m and n and k:
         linear = kernels.prepare_linear(gpu, x, weight, scales, bias, threshold, m)
-        if not casts_bias:  # a cast copy does not last
-            remember(key, linear, operands)
+        remember(key, linear, operands)
         return linear(x)
     rows = x.view(m, k)
     codes, row_scales, columns = reference.quantize_rows(rows, threshold)
