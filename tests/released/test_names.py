@@ -1,0 +1,47 @@
+"""A program written against a release finds every module, name, parameter and operator that it had."""
+
+import functools
+import gzip
+import importlib
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from released.names import parameters_of
+
+RELEASES = [json.loads(gzip.decompress(file.read_bytes())) for file in Path(__file__).parent.glob("*/names.json.gz")]
+MODULES = [pytest.param(*module, id=module[0]) for release in RELEASES for module in release["modules"].items()]
+_MISSING = object()
+
+
+def accepts(now, then):
+    """Whether every call that `then` took is still taken, and means the same. New parameters need defaults."""
+    by_position = [each for each in then if " POSITIONAL" in each]
+    added = [each for each in now if each not in then and " VAR_" not in each]
+    return (
+        now[: len(by_position)] == by_position
+        and set(then) <= set(now)
+        and not any(each.endswith(" required") for each in added)
+    )
+
+
+@pytest.mark.parametrize(("path", "names"), MODULES)
+def test_module(path, names):
+    module, broken = importlib.import_module(path), []
+    for name, parameters in names.items():
+        found = functools.reduce(lambda owner, part: getattr(owner, part, _MISSING), name.split("."), module)
+        if found is _MISSING or (parameters is not None and not accepts(parameters_of(found), parameters)):
+            broken.append(name)
+    assert broken == []
+
+
+@pytest.mark.parametrize(
+    "schema", [schema for release in RELEASES for schema in release["operators"]], ids=lambda text: text.split("(")[0]
+)
+def test_operator(schema):
+    importlib.import_module("bnb_core.ops")
+    name, _, overload = schema.partition("(")[0].partition(".")
+    found = getattr(getattr(torch.ops.bnb_core, name), overload or "default")
+    assert str(found._schema) == str(torch._C.parse_schema(f"bnb_core::{schema}"))
