@@ -35,8 +35,8 @@ test-torch-%:
 # Needs a GPU and the CUDA toolkit's compute-sanitizer. The caching allocator would hide an overrun inside its blocks.
 SANITIZE = PYTHONPATH=tests PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1
 sanitize: install
-	$(SANITIZE) --tool memcheck --padding 256 $(PY) tests/robustness/every_kernel.py
-	$(SANITIZE) --tool racecheck $(PY) tests/robustness/every_kernel.py
+	$(SANITIZE) --tool memcheck --padding 256 $(PY) tests/backends/cuda/every_kernel.py
+	$(SANITIZE) --tool racecheck $(PY) tests/backends/cuda/every_kernel.py
 
 lint: $(VENV)/.dev
 	$(PY) -m ruff check .

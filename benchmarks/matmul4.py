@@ -38,8 +38,8 @@ def _in_turns(weights: Weights, m: int) -> tuple[float, float]:
 
 
 def _forced_paths(weights: Weights) -> dict[str, list[float]]:
-    from bnb_core.plugins.table import FAMILIES
-    from bnb_core.plugins.table.matmul4 import HOPPER, PORTABLE
+    from bnb_core.plugins.cuda.table import FAMILIES
+    from bnb_core.plugins.cuda.table.matmul4 import HOPPER, PORTABLE
 
     everything, late = frozenset(FAMILIES), {"starts_early": False}
     rtx = {"shared_per_block": RTX_SHARED_BYTES, "shared_per_multiprocessor": RTX_SHARED_BYTES + 1024}

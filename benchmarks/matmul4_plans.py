@@ -9,10 +9,10 @@ import torch
 
 import bnb_core
 import harness
-from bnb_core.cuda import matmul4
-from bnb_core.cuda.gpu import gpu_for
-from bnb_core.cuda.matmul4_cost import estimate
-from bnb_core.cuda.matmul4_plan import Plan, Problem, candidates
+from bnb_core.backends.cuda.matmul4 import launch as matmul4
+from bnb_core.backends.cuda.matmul4.cost import estimate
+from bnb_core.backends.cuda.matmul4.plan import Plan, Problem, candidates
+from bnb_core.backends.cuda.runtime.gpu import gpu_for
 from products import Weights, served_as
 
 

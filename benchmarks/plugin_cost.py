@@ -16,12 +16,12 @@ import time
 import zipfile
 from pathlib import Path
 
-from bnb_core.cuda import driver
-from bnb_core.doctor.machine import probe_driver
+from bnb_core.cli.doctor.machine import probe_driver
 from bnb_core.plugins import Plugin
-from bnb_core.plugins.library import LIBRARY_FILE
-from bnb_core.plugins.manifest import MANIFEST_FILE, Manifest
-from bnb_core.plugins.table import FAMILIES
+from bnb_core.plugins.cuda import driver
+from bnb_core.plugins.cuda.library import LIBRARY_FILE
+from bnb_core.plugins.cuda.manifest import MANIFEST_FILE, Manifest
+from bnb_core.plugins.cuda.table import FAMILIES
 from harness import print_table
 
 ROOT = Path(__file__).parents[1]

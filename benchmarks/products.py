@@ -56,7 +56,7 @@ class Weights:
 @contextmanager
 def served_as(**attributes: object) -> Iterator[None]:
     """Let bnb_core see the GPU with other attributes, to force a path. Earlier choices are forgotten."""
-    from bnb_core.cuda import gpu
+    from bnb_core.backends.cuda.runtime import gpu
 
     real = gpu.gpu_for(torch.empty(0, device="cuda"))
     gpu._gpus[0] = copy.copy(real)

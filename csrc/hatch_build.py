@@ -21,9 +21,11 @@ from bnb_core import __version__  # noqa: E402
 _SOURCES = (
     "LICENSE",
     "csrc/**/*.py",
-    "csrc/kernels/*.cu*",
+    "csrc/cuda/**/*.cu*",
     "core/src/*/__init__.py",
     "core/src/*/_version.py",
+    "core/src/*/_released/__init__.py",
+    "core/src/*/_released/paths.py",
     "core/src/*/plugins/**/*.py",
 )
 

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import bnb_core
-from bnb_core.cuda.gpu import gpu_for
+from bnb_core.backends.cuda.runtime.gpu import gpu_for
 
 
 def megabytes(model: torch.nn.Module) -> float:

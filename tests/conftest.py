@@ -28,7 +28,7 @@ def golden():
 @pytest.fixture
 def gpu():
     """The first GPU with its plugin, so that a GPU test cannot pass on the reference path."""
-    from bnb_core.cuda.gpu import gpu_for
+    from bnb_core.backends.cuda.runtime.gpu import gpu_for
 
     found = gpu_for(torch.empty(0, device="cuda"))
     assert found is not None, "no plugin serves this GPU; run: python -m bnb_core doctor"

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from bnb_core.nn.torch_versions import COMPILES_LAYERS
+from bnb_core._torch.versions import COMPILES_LAYERS
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted(page for pattern in ("*.md", "docs/**/*.md", "core/*.md", "meta/*.md") for page in ROOT.glob(pattern))

@@ -5,8 +5,8 @@ import re
 import sys
 from pathlib import Path
 
-from bnb_core.plugins.support import Target
-from bnb_core.plugins.table import FAMILIES
+from bnb_core.plugins.cuda.support import Target
+from bnb_core.plugins.cuda.table import FAMILIES
 
 from . import toolkit
 from .compiler import Compiled, compile_units

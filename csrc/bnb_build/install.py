@@ -7,10 +7,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bnb_core.doctor.machine import Driver, probe_driver, probe_torch
-from bnb_core.plugins.advice import OFFERED, obstacle
-from bnb_core.plugins.remedy import PIN_VARIABLE
-from bnb_core.plugins.versions import plugin_name, rank, toolkit_of
+from bnb_core.cli.doctor.machine import Driver, probe_driver, probe_torch
+from bnb_core.plugins.cuda.advice import OFFERED, obstacle
+from bnb_core.plugins.cuda.remedy import PIN_VARIABLE
+from bnb_core.plugins.cuda.versions import plugin_name, rank, toolkit_of
 
 _WITHOUT_CUDA = "12.8"
 _WITHOUT_GPU = "90"

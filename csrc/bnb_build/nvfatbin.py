@@ -4,7 +4,7 @@ import ctypes
 from ctypes import byref, c_char_p, c_size_t, c_void_p
 from pathlib import Path
 
-from bnb_core.plugins.support import Target
+from bnb_core.plugins.cuda.support import Target
 
 from .errors import BuildError
 from .nvrtc import strings

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from bnb_core.plugins.support import Support
-from bnb_core.plugins.versions import parse
+from bnb_core.plugins.cuda.support import Support
+from bnb_core.plugins.cuda.versions import parse
 
 from .errors import BuildError
 

@@ -1,13 +1,13 @@
-"""Packs compiled images into a library, the inverse of `bnb_core.plugins.library`."""
+"""Packs compiled images into a library, the inverse of `bnb_core.plugins.cuda.library`."""
 
 import zlib
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
+from bnb_core.plugins.cuda.library import Image, check_codec
+from bnb_core.plugins.cuda.manifest import Manifest
+from bnb_core.plugins.cuda.support import Target, targets_of
 from bnb_core.plugins.errors import Unusable
-from bnb_core.plugins.library import Image, check_codec
-from bnb_core.plugins.manifest import Manifest
-from bnb_core.plugins.support import Target, targets_of
 
 from . import cache, nvfatbin, toolkit
 from .errors import BuildError

@@ -2,10 +2,10 @@
 
 import sys
 
-from bnb_core.plugins.library import LIBRARY_FILE
-from bnb_core.plugins.manifest import MANIFEST_FILE
-from bnb_core.plugins.support import targets_of
-from bnb_core.plugins.table import FAMILIES
+from bnb_core.plugins.cuda.library import LIBRARY_FILE
+from bnb_core.plugins.cuda.manifest import MANIFEST_FILE
+from bnb_core.plugins.cuda.support import targets_of
+from bnb_core.plugins.cuda.table import FAMILIES
 
 from . import toolkit
 from .compiler import compile_units

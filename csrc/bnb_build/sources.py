@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from bnb_core.plugins.support import Target
-from bnb_core.plugins.table import Family, Kernel, Param
+from bnb_core.plugins.cuda.support import Target
+from bnb_core.plugins.cuda.table import Family, Kernel, Param
 
 from .errors import BuildError
 
-KERNELS_FOLDER = Path(__file__).parents[1] / "kernels"
+KERNELS_FOLDER = Path(__file__).parents[1] / "cuda"
 
 _INCLUDE = re.compile(r'^\s*#\s*include\s+"([^"]+)"', re.MULTILINE)
 
@@ -37,7 +37,7 @@ def units(families: Iterable[Family], targets: Sequence[Target]) -> list[Unit]:
     found = []
     for family in families:
         includes: dict[str, str] = {}
-        _gather(f"{family.name}.cu", includes)
+        _gather(_file_of(family), includes)
         found += [
             Unit(family, target, _source(family, target), includes)
             for target in targets
@@ -46,20 +46,27 @@ def units(families: Iterable[Family], targets: Sequence[Target]) -> list[Unit]:
     return found
 
 
+def _file_of(family: Family) -> str:
+    """A family's source, in whichever folder it lies. Files include each other by such paths too."""
+    for path in KERNELS_FOLDER.glob(f"*/{family.name}.cu"):
+        return path.relative_to(KERNELS_FOLDER).as_posix()
+    raise BuildError(f"The kernel table needs {family.name}.cu, which is in no folder of {KERNELS_FOLDER}.")
+
+
 def _gather(name: str, includes: dict[str, str]) -> None:
     if name in includes:
         return
     try:
         includes[name] = (KERNELS_FOLDER / name).read_text(encoding="utf-8")
     except FileNotFoundError:
-        raise BuildError(f"The kernel table or a kernel needs {name}, which is not in {KERNELS_FOLDER}.") from None
+        raise BuildError(f"A kernel includes {name}, which is not in {KERNELS_FOLDER}.") from None
     for included in _INCLUDE.findall(includes[name]):
         _gather(included, includes)
 
 
 def _source(family: Family, target: Target) -> str:
     entries = "".join(_entry(kernel, target) for kernel in family.kernels)
-    return f'#include "{family.name}.cu"\nusing namespace bnb;\n{entries}'
+    return f'#include "{_file_of(family)}"\nusing namespace bnb;\n{entries}'
 
 
 def _entry(kernel: Kernel, target: Target) -> str:

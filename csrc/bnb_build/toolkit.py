@@ -7,7 +7,7 @@ from pathlib import Path
 
 import importlib_metadata
 
-from bnb_core.plugins.versions import parse
+from bnb_core.plugins.cuda.versions import parse
 
 from .errors import BuildError
 

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from bnb_core import optim
-from bnb_core.sharding import local
+from bnb_core._torch.sharding import local
 from distributed.training import mesh_of
 
 # Blocks of these never span two shards, and the last leaves some ranks nothing.

@@ -13,7 +13,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, Mix
 from torch.nn.parallel import DistributedDataParallel
 
 import bnb_core
-from bnb_core.sharding import local
+from bnb_core._torch.sharding import local
 
 WIDTH, BATCH = 256, 16
 

@@ -44,7 +44,7 @@ assert replace_parameter_4bit is bnb_core.nn.parametrize.replace_parameter_4bit
 assert modules.Linear4bit is bnb.nn.modules.Linear4bit is bnb_core.nn.Linear4bit
 assert bnb.autograd._functions.matmul is bnb_core.matmul and bnb.utils and bnb.functional.lib is bnb.cextension.lib
 assert "torch._dynamo" not in sys.modules and not torch.cuda.is_initialized()
-assert bnb_core.cuda.driver.library.cache_info().misses == 0, "the driver was opened"
+assert bnb_core.plugins.cuda.driver.library.cache_info().misses == 0, "the driver was opened"
 """
 
 

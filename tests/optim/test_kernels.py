@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from bnb_core import functional as F
-from bnb_core.cuda.launcher import Launcher
+from bnb_core.backends.cuda.runtime.launcher import Launcher
 from bnb_core.ops import optim as ops
 from optim.runs import DTYPES, FAMILIES, assert_same, contents, flat, make, parameters, set_gradients, train
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from bnb_core import functional as F
-from bnb_core.cuda import driver
-from bnb_core.cuda import optim as launcher
+from bnb_core.backends.cuda.optim import launch as launcher
+from bnb_core.plugins.cuda import driver
 from optim.runs import assert_same, contents, make, members, parameters, through_a_file, train
 
 SHAPES = [(100_000,), (99_999,), (301, 401)]

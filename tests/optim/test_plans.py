@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from bnb_core import optim
-from bnb_core.cuda import forms
+from bnb_core._torch import forms
 from optim.runs import assert_same, make, members, parameters, set_gradients
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from bnb_core import optim
-from bnb_core.reference import blocks
+from bnb_core.backends.reference import blocks
 from optim.runs import DTYPES, FAMILIES, assert_same, flat, make, parameters, set_gradients, share_of_move, train
 
 ZERO_CODE = 127

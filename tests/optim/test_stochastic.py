@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from bnb_core import optim
-from bnb_core.reference.stochastic import round_stochastically
+from bnb_core.backends.reference.stochastic import round_stochastically
 from optim.runs import assert_same, contents, flat, make, parameters, through_a_file, train
 
 

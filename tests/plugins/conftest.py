@@ -4,8 +4,8 @@ import sys
 import importlib_metadata
 import pytest
 
-from bnb_core.cuda import driver
 from bnb_core.plugins import discover
+from bnb_core.plugins.cuda import driver
 from plugins.fakes import write_distribution, write_plugin
 from plugins.mock_driver import MockDriver
 

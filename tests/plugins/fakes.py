@@ -4,12 +4,12 @@ import json
 
 from bnb_build.options import Options
 from bnb_build.packing import pack
-from bnb_core.plugins.advice import OFFERED
-from bnb_core.plugins.library import LIBRARY_FILE
-from bnb_core.plugins.manifest import MANIFEST_FILE, _checksum
-from bnb_core.plugins.support import targets_of
-from bnb_core.plugins.table import FAMILIES
-from bnb_core.plugins.versions import plugin_name
+from bnb_core.plugins.cuda.advice import OFFERED
+from bnb_core.plugins.cuda.library import LIBRARY_FILE
+from bnb_core.plugins.cuda.manifest import MANIFEST_FILE, _checksum
+from bnb_core.plugins.cuda.support import targets_of
+from bnb_core.plugins.cuda.table import FAMILIES
+from bnb_core.plugins.cuda.versions import plugin_name
 
 
 def image_of(family, target):

@@ -5,7 +5,7 @@ import struct
 import threading
 from dataclasses import dataclass
 
-from bnb_core.plugins.table import KERNELS
+from bnb_core.plugins.cuda.table import KERNELS
 
 INVALID_CONTEXT = 201
 

@@ -8,8 +8,8 @@ import torch
 
 from bnb_build.install import fitting
 from bnb_core.__main__ import main
-from bnb_core.doctor import trial
-from bnb_core.doctor.machine import Card, Driver
+from bnb_core.cli.doctor import trial
+from bnb_core.cli.doctor.machine import Card, Driver
 
 
 @pytest.fixture

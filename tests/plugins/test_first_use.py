@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from bnb_core.cuda import gpu as gpus
-from bnb_core.doctor.diagnosis import diagnose
+from bnb_core.backends.cuda.runtime import gpu as gpus
+from bnb_core.cli.doctor.diagnosis import diagnose
 from bnb_core.functional import dequantize_4bit, quantize_4bit
 
 pytestmark = pytest.mark.gpu

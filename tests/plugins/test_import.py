@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 import bnb_core
-from bnb_core.plugins.library import LIBRARY_FILE
+from bnb_core.plugins.cuda.library import LIBRARY_FILE
 
 EVERYTHING = """
 import pkgutil, sys, torch
@@ -13,7 +13,7 @@ for module in pkgutil.walk_packages(bnb_core.__path__, "bnb_core."):
     __import__(module.name)
 assert "torch._dynamo" not in sys.modules
 assert not torch.cuda.is_initialized()
-assert bnb_core.cuda.driver.library.cache_info().misses == 0, "the driver was opened"
+assert bnb_core.plugins.cuda.driver.library.cache_info().misses == 0, "the driver was opened"
 assert {"12.6", "12.8"} <= bnb_core.plugins.discover().keys()
 x = torch.ones(64)
 assert bnb_core.functional.dequantize_4bit(*bnb_core.functional.quantize_4bit(x)).equal(x)

@@ -7,9 +7,9 @@ import pytest
 
 from bnb_build.options import COMPRESS_MODES
 from bnb_core.plugins import PluginError, select
+from bnb_core.plugins.cuda.library import Image, unpack
+from bnb_core.plugins.cuda.table import FAMILIES
 from bnb_core.plugins.errors import Unusable
-from bnb_core.plugins.library import Image, unpack
-from bnb_core.plugins.table import FAMILIES
 from plugins.fakes import image_of, rebuilt
 
 

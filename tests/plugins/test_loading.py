@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from bnb_core.cuda import gpu, launcher
-from bnb_core.cuda.driver import DriverError
-from bnb_core.cuda.gpu import gpu_for
+from bnb_core.backends.cuda.runtime import gpu, launcher
+from bnb_core.backends.cuda.runtime.gpu import gpu_for
 from bnb_core.plugins import PluginError, PluginWarning
+from bnb_core.plugins.cuda.driver import DriverError
 from plugins.fakes import image_of
 from plugins.mock_driver import Launch, MockDriver
 
@@ -28,7 +28,7 @@ def _torch_with_cuda(monkeypatch, site, mock_driver):
     monkeypatch.setattr(torch.version, "cuda", "12.8")
     monkeypatch.setattr(gpu, "_gpus", {})
     monkeypatch.setattr(gpu, "_warned", set())
-    monkeypatch.setattr(launcher, "_current_device", lambda: 0)
+    monkeypatch.setattr(launcher, "current_device", lambda: 0)
     monkeypatch.setattr(launcher, "current_stream", lambda index: STREAM + index)
 
 

@@ -1,8 +1,8 @@
 import pytest
 
 from bnb_core.plugins import rank
+from bnb_core.plugins.cuda.support import Support
 from bnb_core.plugins.errors import Unusable
-from bnb_core.plugins.support import Support
 
 EVERY_TOOLKIT = "11.8 12.0 12.1 12.2 12.3 12.4 12.5 12.6 12.8 12.9 13.0 13.1 13.2"
 

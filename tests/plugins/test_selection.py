@@ -5,10 +5,10 @@ import sys
 import pytest
 
 from bnb_core.plugins import Cause, select
-from bnb_core.plugins.advice import OFFERED, install_command
-from bnb_core.plugins.library import LIBRARY_FILE
-from bnb_core.plugins.manifest import MANIFEST_FILE
-from bnb_core.plugins.support import Support
+from bnb_core.plugins.cuda.advice import OFFERED, install_command
+from bnb_core.plugins.cuda.library import LIBRARY_FILE
+from bnb_core.plugins.cuda.manifest import MANIFEST_FILE
+from bnb_core.plugins.cuda.support import Support
 from plugins.fakes import rebuilt, rewrite, write_distribution
 
 INSTALL = "pip install --no-deps ./plugins/"

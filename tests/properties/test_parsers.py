@@ -15,8 +15,8 @@ import bnb_core.functional as F
 from bnb_core import nn
 from bnb_core.functional.stored_state import pack_dict_to_tensor, unpack_tensor_to_dict
 from bnb_core.plugins import PluginError, select
-from bnb_core.plugins.library import LIBRARY_FILE
-from bnb_core.plugins.manifest import MANIFEST_FILE
+from bnb_core.plugins.cuda.library import LIBRARY_FILE
+from bnb_core.plugins.cuda.manifest import MANIFEST_FILE
 from optim.runs import assert_same, contents, make, parameters, train
 from plugins.fakes import image_of, rebuilt
 from properties.strategies import quick

@@ -6,8 +6,8 @@ import pytest
 from bnb_build import cache, sources
 from bnb_build.compiler import cache_path
 from bnb_build.toolkit import Component
-from bnb_core.plugins.support import Target
-from bnb_core.plugins.table import FAMILIES
+from bnb_core.plugins.cuda.support import Target
+from bnb_core.plugins.cuda.table import FAMILIES
 
 
 @pytest.fixture(autouse=True)
@@ -25,9 +25,9 @@ def key(family=FAMILIES["quantize"], arch="80", version="12.8.93"):
 @pytest.mark.parametrize(
     ("edited", "recompiles"),
     [
-        pytest.param("quantize.cu", True, id="own-source"),
-        pytest.param("types.cuh", True, id="included-header"),
-        pytest.param("dequantize.cu", False, id="other-family"),
+        pytest.param("codec/quantize.cu", True, id="own-source"),
+        pytest.param("common/types.cuh", True, id="included-header"),
+        pytest.param("codec/dequantize.cu", False, id="other-family"),
     ],
 )
 def test_key_follows_the_files_that_a_unit_includes(kernels, edited, recompiles):

@@ -6,7 +6,7 @@ from bnb_build import toolkit
 from bnb_build.errors import BuildError
 from bnb_build.options import Options
 from bnb_build.packing import pack
-from bnb_core.plugins.advice import OFFERED
+from bnb_core.plugins.cuda.advice import OFFERED
 from wheels.project import PLUGINS, hook_config
 
 

@@ -17,10 +17,10 @@ import pytest
 from bnb_build.options import COMPRESS_MODES, Options
 from bnb_build.packing import pack
 from bnb_core import __version__
-from bnb_core.plugins.library import LIBRARY_FILE, unpack
-from bnb_core.plugins.manifest import MANIFEST_FILE, Manifest
-from bnb_core.plugins.support import Target, targets_of
-from bnb_core.plugins.table import FAMILIES
+from bnb_core.plugins.cuda.library import LIBRARY_FILE, unpack
+from bnb_core.plugins.cuda.manifest import MANIFEST_FILE, Manifest
+from bnb_core.plugins.cuda.support import Target, targets_of
+from bnb_core.plugins.cuda.table import FAMILIES
 from wheels.project import PLUGINS, ROOT, hook_config
 
 pytestmark = [pytest.mark.wheels, pytest.mark.skipif(sys.platform != "linux", reason="needs make and NVRTC")]

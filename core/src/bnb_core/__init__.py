@@ -5,6 +5,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from . import plugins as plugins
+from ._released.paths import OldPaths, moved_child
 from ._version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -12,10 +13,10 @@ if TYPE_CHECKING:
     from . import nn as nn
     from . import ops as ops
     from . import optim as optim
-    from .conversion import quantize as quantize
     from .functional import MatmulLtState as MatmulLtState
     from .functional import matmul as matmul
     from .functional import matmul_4bit as matmul_4bit
+    from .models.conversion import quantize as quantize
 
 # Whatever needs torch loads on first use, so that `plugins` and the doctor work where torch is broken.
 # Each public name, and the module that it is or comes from:
@@ -27,13 +28,13 @@ _LAZY = {
     "nn": "nn",
     "ops": "ops",
     "optim": "optim",
-    "quantize": "conversion",
+    "quantize": "models.conversion",
 }
 
 
 def __getattr__(name: str) -> object:
     if name not in _LAZY:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return moved_child(__name__, name)
     module = importlib.import_module(f".{_LAZY[name]}", __name__)
     value = globals()[name] = module if _LAZY[name] == name else getattr(module, name)
     return value
@@ -43,6 +44,7 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *_LAZY})
 
 
+sys.meta_path.append(OldPaths())
 plugins.discover()
 if sys.modules.get("torch"):
     importlib.import_module(".ops", __name__)  # registers torch.ops.bnb_core

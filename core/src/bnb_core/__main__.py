@@ -1,50 +1,8 @@
-"""The command line: `python -m bnb_core doctor`."""
+"""`python -m bnb_core`."""
 
-import argparse
-import json
-import re
 import sys
-from collections.abc import Sequence
 
-from .doctor.diagnosis import diagnose
-from .doctor.text import render
-from .plugins.versions import CudaVersion, parse, toolkit_of
-
-
-def _toolkit(text: str) -> str:
-    # A driver's release, such as 550, would otherwise pass for CUDA 55.0.
-    if (toolkit := toolkit_of(text)) and parse(toolkit) < (30, 0):
-        return toolkit
-    raise argparse.ArgumentTypeError(f"{text!r} is not a CUDA version; write it as 12.4")
-
-
-def _driver(text: str) -> CudaVersion:
-    return parse(_toolkit(text))
-
-
-def _capability(text: str) -> int:
-    if match := re.fullmatch(r"(?:sm_?)?([1-9][0-9]?)\.?([0-9])a?", text.strip().lower()):
-        return int(match[1] + match[2])
-    raise argparse.ArgumentTypeError(f"{text!r} is not an architecture; write it as sm_90 or 9.0")
-
-
-def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m bnb_core")
-    doctor = parser.add_subparsers(dest="command", required=True).add_parser(
-        "doctor",
-        help="show which plugin serves each GPU, and run a kernel",
-        epilog="Exits 1 when a GPU has no usable plugin, a pin cannot be met, or torch or the trial fails.",
-    )
-    doctor.add_argument("--json", action="store_true", help="print the findings as JSON")
-    other = doctor.add_argument_group("to answer for another machine")
-    other.add_argument("--torch-cuda", type=_toolkit, metavar="12.4", help="torch.version.cuda")
-    other.add_argument("--arch", type=_capability, metavar="sm_90", help="the GPU's compute capability")
-    other.add_argument("--driver", type=_driver, metavar="12.0", help="the CUDA version that nvidia-smi shows")
-    args = parser.parse_args(arguments)
-    findings = diagnose(args.torch_cuda, args.arch, args.driver)
-    print(json.dumps(findings, indent=2) if args.json else render(findings))
-    return 0 if findings["ok"] else 1
-
+from .cli.main import main as main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
-from bnb_core.cuda import driver
-from bnb_core.cuda.launcher import current_stream
+from bnb_core.backends.cuda.runtime.launcher import current_stream
+from bnb_core.plugins.cuda import driver
 
 # A device is a GPU's index, or this.
 HOST = -1

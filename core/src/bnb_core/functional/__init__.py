@@ -1,10 +1,10 @@
 """Quantization and products as functions of tensors."""
 
-from ..codebooks import create_dynamic_map as create_dynamic_map
-from ..codebooks import create_fp8_map as create_fp8_map
-from ..codebooks import create_linear_map as create_linear_map
-from ..codebooks import create_normal_map as create_normal_map
-from ..codebooks import get_4bit_type as get_4bit_type
+from ..formats.codebooks import create_dynamic_map as create_dynamic_map
+from ..formats.codebooks import create_fp8_map as create_fp8_map
+from ..formats.codebooks import create_linear_map as create_linear_map
+from ..formats.codebooks import create_normal_map as create_normal_map
+from ..formats.codebooks import get_4bit_type as get_4bit_type
 from .blockwise import dequantize_blockwise as dequantize_blockwise
 from .blockwise import quantize_blockwise as quantize_blockwise
 from .four_bit import dequantize_4bit as dequantize_4bit

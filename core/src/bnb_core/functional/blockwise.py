@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..codebooks import shared_book
+from ..formats.codebooks import shared_book
 from ..ops import blockwise as ops
 from ..ops.checks import checked, whole_blocksize
 from ..ops.four_bit import plain_absmax

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..codebooks import shared_book
+from ..formats.codebooks import shared_book
 from ..ops import four_bit as ops
 from ..ops.checks import whole_blocksize
 from ..ops.matmul4 import NESTED_BLOCKSIZE

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from ..autocast import without_autocast
+from .._torch.autocast import without_autocast
 from ..ops import int8 as ops
 from ..ops.checks import copy_into
 from ..ops.library import PLAIN_DISPATCH, needs_dispatcher

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled
 
-from ..autocast import without_autocast
+from .._torch.autocast import without_autocast
+from ..formats.scales import Scales
 from ..ops import matmul4 as ops
 from ..ops.checks import copy_into
 from ..ops.four_bit import decode, plain_absmax
-from ..scales import Scales
 from .quant_state import QuantState
 
 

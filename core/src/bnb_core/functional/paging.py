@@ -5,9 +5,9 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from ..cuda import paging
+from ..backends.cuda.runtime import paging
 from ..ops.checks import element_count
-from ..singleton import Singleton
+from .singleton import Singleton
 
 _FIRST_GPU = torch.device("cuda", 0)
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
+from ..formats.scales import Scales
 from ..ops.checks import BLOCK_SIZES, check_choice, checked_scales, element_count
-from ..scales import Scales
 from .stored_state import PACKED_KEY, dtype_name, pack_dict_to_tensor, read_entries
 
 

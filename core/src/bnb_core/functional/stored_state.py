@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..four_bit_types import FOUR_BIT_TYPES
+from ..formats.four_bit_types import FOUR_BIT_TYPES
 from ..ops.checks import FLOATS, check_choice
 
 # The key of the settings when they are packed into a tensor, less the quant type.

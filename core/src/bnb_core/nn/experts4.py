@@ -5,10 +5,10 @@ from typing import Protocol, cast
 import torch
 from torch import Tensor, nn
 
+from .._torch.versions import compiled_if_possible
 from ..functional.grouped import grouped_matmul_4bit
 from .module4 import Module4bit
 from .params4 import Params4bit, plain_tensors
-from .torch_versions import compiled_if_possible
 
 
 class GroupedLinear4bit(Module4bit):

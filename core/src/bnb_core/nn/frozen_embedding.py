@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.types import Device
 
+from .._torch.versions import compiled_if_possible
 from .moves import dtype_after
 from .params4 import plain_tensors
-from .torch_versions import compiled_if_possible
 
 E = TypeVar("E", bound="FrozenEmbedding")
 

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.types import Device
 
+from .._torch.private import new_parameter
 from ..functional.int8 import int8_vectorwise_quant
 from .moves import device_of_kind, keeping_bits, named_device
-from .torch_versions import new_parameter
 
 
 def quantize_weight(weight: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,14 +7,14 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.types import Device
 
-from ..autocast import autocast_dtype
+from .._torch.autocast import autocast_dtype
+from .._torch.sharding import in_process_group
+from .._torch.versions import compiled_if_possible
 from ..functional.matmul4 import linear_4bit
 from ..ops.checks import FLOATS, check_choice, check_device
-from ..sharding import in_process_group
 from .module4 import Module4bit
 from .moves import follow
 from .params4 import Params4bit, plain_tensors
-from .torch_versions import compiled_if_possible
 
 _CASTABLE = (*FLOATS, torch.float64)
 

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from .._torch.sharding import in_process_group, is_sharded
+from .._torch.versions import compiled_if_possible
 from ..functional.int8_matmul import matmul
 from ..functional.int8_state import MatmulLtState
 from ..ops.checks import FLOATS
-from ..sharding import in_process_group, is_sharded
 from .int8_params import Int8Params, apply_to_module, hold_codes, quantize_weight, restore_class
 from .params4 import plain_tensors
 from .saved8 import ABSENT, fit_checkpoint, maybe_rearrange_weight
-from .torch_versions import compiled_if_possible
 
 
 class Linear8bitLt(torch.nn.Linear):

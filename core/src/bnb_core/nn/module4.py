@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from .._torch.sharding import check_gathers_intact, in_process_group, is_sharded
 from ..functional.quant_state import QuantState
 from ..functional.stored_state import PACKED_KEY
-from ..sharding import check_gathers_intact, in_process_group, is_sharded
 from .moves import convert_state, follow, keeping_bits
 from .params4 import Params4bit
 from .saved4 import copy_in_place, padded_settings

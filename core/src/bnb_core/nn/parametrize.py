@@ -10,9 +10,9 @@ from torch.compiler import is_compiling
 from torch.nn.utils import parametrize
 from torch.types import Device
 
+from .._torch.sharding import is_sharded
 from ..functional.four_bit import dequantize_4bit, quantize_4bit
 from ..functional.quant_state import QuantState
-from ..sharding import is_sharded
 from .moves import convert_state, dtype_after, follow, keeping_bits
 from .params4 import Params4bit
 from .saved4 import copy_in_place

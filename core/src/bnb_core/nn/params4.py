@@ -4,25 +4,21 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor, nn
 from torch.types import Device
 
+from .._torch.private import new_parameter
+from .._torch.private import plain_tensors as plain_tensors
 from ..functional.four_bit import DEFAULT_BLOCKSIZE, quantize_4bit
 from ..functional.quant_state import QuantState
 from ..ops.checks import checked_packed, element_count
 from .moves import device_of_kind, named_device
-from .torch_versions import new_parameter
 
 _SPLITS = (torch.chunk, torch.split)
 _CASTS = (Tensor.half, Tensor.bfloat16, Tensor.float, Tensor.double)
-# Without this, reading any attribute of a quantized weight runs its `__torch_function__`, for microseconds each.
-plain_tensors: Callable[[], AbstractContextManager[object]] = getattr(
-    torch._C, "DisableTorchFunctionSubclass", nullcontext
-)
 
 
 def _from_state(*path: str) -> property:

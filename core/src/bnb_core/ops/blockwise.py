@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from ..codebooks import BOOK_SIZE, shared_book
-from ..cuda import codec
-from ..cuda.gpu import gpu_for
-from ..reference import blockwise as reference
-from ..scales import Nested, Scales
+from ..backends.cuda import codec
+from ..backends.cuda.runtime.gpu import gpu_for
+from ..backends.reference import blockwise as reference
+from ..formats.codebooks import BOOK_SIZE, shared_book
+from ..formats.scales import Nested, Scales
 from .checks import BLOCK_SIZES, FLOATS, check_choice, check_out, checked, checked_scales, contiguous_output
 from .library import fake_out, needs_dispatcher, operator
 

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from ..codebooks import BOOK_SIZE
-from ..scales import Scales
+from ..formats.codebooks import BOOK_SIZE
+from ..formats.scales import Scales
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 # The block sizes that kernels take.

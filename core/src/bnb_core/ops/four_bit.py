@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..cuda import codec
-from ..cuda.gpu import gpu_for
-from ..four_bit_types import FOUR_BIT_TYPES
-from ..reference import four_bit as reference
-from ..scales import Scales
+from ..backends.cuda import codec
+from ..backends.cuda.runtime.gpu import gpu_for
+from ..backends.reference import four_bit as reference
+from ..formats.four_bit_types import FOUR_BIT_TYPES
+from ..formats.scales import Scales
 from .blockwise import dequantize_blockwise
 from .checks import (
     BLOCK_SIZES,

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..cuda import gather as kernels
-from ..cuda.gpu import gpu_for
-from ..four_bit_types import FOUR_BIT_TYPES
-from ..reference import gather as reference
-from ..scales import Scales
+from ..backends.cuda import gather as kernels
+from ..backends.cuda.runtime.gpu import gpu_for
+from ..backends.reference import gather as reference
+from ..formats.four_bit_types import FOUR_BIT_TYPES
+from ..formats.scales import Scales
 from .checks import FLOATS, check_choice, check_memory, checked, checked_packed, checked_scales, element_count
 from .library import operator
 

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from ..cuda import matmul4
-from ..cuda.gpu import gpu_for
-from ..four_bit_types import FOUR_BIT_TYPES
-from ..scales import Scales
+from ..backends.cuda.matmul4 import launch as matmul4
+from ..backends.cuda.runtime.gpu import gpu_for
+from ..formats.four_bit_types import FOUR_BIT_TYPES
+from ..formats.scales import Scales
 from .checks import FLOATS, check_choice, check_memory, checked, checked_packed, checked_scales, element_count
 from .four_bit import decode, plain_absmax
 from .library import operator

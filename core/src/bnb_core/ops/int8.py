@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from ..cuda import int8 as kernels
-from ..cuda.gpu import gpu_for
-from ..cuda.int8 import OutlierList as OutlierList
-from ..reference import int8 as reference
+from ..backends.cuda.int8 import launch as kernels
+from ..backends.cuda.int8.launch import OutlierList as OutlierList
+from ..backends.cuda.runtime.gpu import gpu_for
+from ..backends.reference import int8 as reference
 from .checks import FLOATS, check_choice, check_device, check_memory, check_out, checked, contiguous_output
 from .library import operator
 from .prepared import key_of, recall, remember

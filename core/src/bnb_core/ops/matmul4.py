@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ..cuda import matmul4
-from ..cuda.gpu import gpu_for
-from ..four_bit_types import FOUR_BIT_TYPES
-from ..reference import four_bit as reference
-from ..scales import Scales
+from ..backends.cuda.matmul4 import launch as matmul4
+from ..backends.cuda.runtime.gpu import gpu_for
+from ..backends.reference import four_bit as reference
+from ..formats.four_bit_types import FOUR_BIT_TYPES
+from ..formats.scales import Scales
 from .checks import FLOATS, check_choice, check_memory, checked, checked_packed, checked_scales, copy_into
 from .four_bit import plain_absmax
 from .library import PLAIN_DISPATCH, fake_out, needs_dispatcher, operator

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from ..cuda.gpu import gpu_for
-from ..cuda.optim import Plan
-from ..optimizer_step import RULES, Batch, Rule, Settings
-from ..reference import optim as reference
+from ..backends.cuda.optim.launch import Plan
+from ..backends.cuda.runtime.gpu import gpu_for
+from ..backends.reference import optim as reference
+from ..formats.optimizer_step import RULES, Batch, Rule, Settings
 from .checks import check_choice, check_memory
 from .library import operator
 from .optim_checks import check_batch, check_dense, check_settings, check_steps

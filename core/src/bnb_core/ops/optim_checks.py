@@ -7,8 +7,8 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
-from ..codebooks import BOOK_SIZE
-from ..optimizer_step import Batch, Settings
+from ..formats.codebooks import BOOK_SIZE
+from ..formats.optimizer_step import Batch, Settings
 from .checks import FLOATS, check_choice, check_device, check_memory, checked
 
 _layout = attrgetter("layout")

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..cuda.gpu import Gpu
+from ..backends.cuda.runtime.gpu import Gpu
 
 _MOST_KEPT = 8192
 _products: dict[tuple[object, ...], Callable[[Tensor], Any]] = {}

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from ..codebooks import shared_book
-from ..cuda.paging import is_paged
+from .._torch.sharding import local
+from ..backends.cuda.runtime.paging import is_paged
+from ..formats.codebooks import shared_book
 from ..functional.paging import GlobalPageManager, prefetch_tensor
 from ..ops.optim_checks import check_dense
-from ..sharding import local
 from .checkpoint import TENSOR_KEYS, flatten, nest
 from .manager import Config, GlobalOptimManager
 from .step_counts import StepCounts

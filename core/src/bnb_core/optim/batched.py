@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from ..cuda.optim import Plan
+from .._torch.sharding import is_sharded, local, shard_like, sum_over_shards
+from ..backends.cuda.optim.launch import Plan
+from ..formats.optimizer_step import Batch, Rule, Settings
 from ..ops import optim as ops
 from ..ops.optim import Update, find_rule
 from ..ops.optim_checks import check_dense
-from ..optimizer_step import Batch, Rule, Settings
-from ..sharding import is_sharded, local, shard_like, sum_over_shards
 from .base import ARGS_DEFAULTS, MockArgs, Optimizer8bit
 from .checkpoint import TENSOR_KEYS, conform
 from .manager import Config

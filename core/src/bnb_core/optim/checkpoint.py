@@ -7,9 +7,9 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from ..codebooks import BOOK_SIZE
-from ..optimizer_step import BOOK_KEYS, STATE_BLOCKSIZE, Rule
-from ..tiles import ceil_div
+from ..formats.codebooks import BOOK_SIZE
+from ..formats.optimizer_step import BOOK_KEYS, STATE_BLOCKSIZE, Rule
+from ..formats.sizes import ceil_div
 
 # Tensors are saved under this key, out of reach of tools that cast or reshard whatever has a parameter's shape.
 _NESTED = "__bnb_optimizer_quant_state__"

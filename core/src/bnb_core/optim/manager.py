@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..singleton import Singleton
+from ..functional.singleton import Singleton
 
 Config = dict[str, Any]
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..sharding import is_sharded, layout
+from .._torch.sharding import is_sharded, layout
 from .manager import Config
 
 _grad = attrgetter("grad")

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..optimizer_step import Rule
-from ..reference.optim import EncodedState
-from ..sharding import local, shard_like
+from .._torch.sharding import local, shard_like
+from ..backends.reference.optim import EncodedState
+from ..formats.optimizer_step import Rule
 from .checkpoint import TENSOR_KEYS, describe
 
 _KEYS = "moment1", "moment2", "moment3"

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from ..formats.optimizer_step import Rule, Settings
 from ..ops.optim_checks import check_settings
-from ..optimizer_step import Rule, Settings
 
 Betas = Sequence[float] | str
 

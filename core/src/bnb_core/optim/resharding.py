@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..optimizer_step import STATE_BLOCKSIZE, Rule
-from ..reference.optim import EncodedState
-from ..sharding import is_sharded, join_like, last_split_dim, local, shard_like
+from .._torch.sharding import is_sharded, join_like, last_split_dim, local, shard_like
+from ..backends.reference.optim import EncodedState
+from ..formats.optimizer_step import STATE_BLOCKSIZE, Rule
 from .checkpoint import conform, describe
 
 

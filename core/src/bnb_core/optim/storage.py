@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..cuda.paging import can_page, is_paged
+from ..backends.cuda.runtime.paging import can_page, is_paged
+from ..formats.optimizer_step import BOOK_KEYS
 from ..functional.paging import get_paged
-from ..optimizer_step import BOOK_KEYS
 
 _PAGED_KEYS = ("state1", "state2")
 # Smaller parameters are not worth a page.

@@ -1,9 +1,13 @@
 """Discovers, ranks and reads kernel plugins. Imports no torch, so that diagnosis works on a broken install."""
 
-from .discovery import discover
+from functools import partial
+
+from .._released.paths import moved_child
+from .cuda.discovery import discover
+from .cuda.plugin import Plugin
+from .cuda.selection import Candidate, Selection, select
+from .cuda.versions import rank
 from .errors import Cause, PluginError, PluginWarning
-from .plugin import Plugin
-from .selection import Candidate, Selection, select
-from .versions import rank
 
 __all__ = ["Candidate", "Cause", "Plugin", "PluginError", "PluginWarning", "Selection", "discover", "rank", "select"]
+__getattr__ = partial(moved_child, __name__)

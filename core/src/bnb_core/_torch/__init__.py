@@ -1,0 +1,1 @@
+"""Every use of torch's private API, or of its version."""

@@ -1,0 +1,26 @@
+"""Quicker ways to do what torch's public API does. Each has a fallback, and a test that it is not taken."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import TypeVar, cast
+
+import torch
+from torch import Tensor
+
+T = TypeVar("T", bound=Tensor)
+
+# Without this, reading any attribute of a quantized weight runs its `__torch_function__`, for microseconds each.
+plain_tensors: Callable[[], AbstractContextManager[object]] = getattr(
+    torch._C, "DisableTorchFunctionSubclass", nullcontext
+)
+current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+current_stream: Callable[[int], int] = getattr(
+    torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
+)
+
+
+def new_parameter(kind: type[T], data: Tensor, requires_grad: bool) -> T:
+    """`data` as a leaf of a subclass of Parameter, made as Parameter makes its own."""
+    if hasattr(Tensor, "_make_subclass"):
+        return Tensor._make_subclass(kind, data, requires_grad)
+    return cast(T, data.as_subclass(kind).requires_grad_(requires_grad))

@@ -1,0 +1,1 @@
+"""What computes on each device."""

@@ -1,0 +1,1 @@
+"""The 4-bit product on an NVIDIA GPU."""

@@ -1,0 +1,1 @@
+"""Optimizer steps on an NVIDIA GPU."""

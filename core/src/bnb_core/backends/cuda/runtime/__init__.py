@@ -1,0 +1,1 @@
+"""Loads and launches the kernels of a plugin."""

@@ -1,0 +1,84 @@
+"""A GPU together with the plugin that serves it."""
+
+import threading
+import warnings
+from ctypes import c_void_p
+
+import torch
+from torch import Tensor
+
+from .... import plugins
+from ....plugins.cuda import driver
+from ....plugins.cuda.table import KERNELS
+from .launcher import Launcher
+from .load_failure import load_failure
+
+# How the kernel table spells each floating-point type.
+TYPE_NAMES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32"}
+
+
+class Gpu:
+    """Loads kernels on first use, and knows the properties that launchers choose tiles by."""
+
+    def __init__(self, index: int, device: driver.Device, capability: int, plugin: plugins.Plugin) -> None:
+        self.index = index
+        self.device = device
+        self.capability = capability
+        self.plugin = plugin
+        self.multiprocessors = device.attribute(driver.MULTIPROCESSOR_COUNT)
+        self.shared_per_block = device.attribute(driver.MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
+        self.shared_per_multiprocessor = device.attribute(driver.MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)
+        self.families = plugin.families_for(capability)
+        # It is the code that must be sm_90 or later: older code compiled from PTX would not wait.
+        self.starts_early = plugin.arch_for(capability) >= 90
+        self._modules: dict[str, c_void_p] = {}
+        self._launchers: dict[str, Launcher] = {}
+
+    def kernel(self, name: str) -> Launcher:
+        """The launcher of a kernel in the table."""
+        return self._launchers.get(name) or self._load(name)
+
+    def _load(self, name: str) -> Launcher:
+        family, kernel = KERNELS[name]
+        with _lock:
+            try:
+                if family.name not in self._modules:
+                    image = self.plugin.image(family.name, self.capability)
+                    self._modules[family.name] = self.device.load_module(image)
+                function = self.device.load_function(self._modules[family.name], name)
+            except driver.DriverError as error:
+                raise load_failure(error, self.plugin, family.name) from error
+            return self._launchers.setdefault(name, Launcher(kernel, function, self.device, self.index))
+
+
+_lock = threading.RLock()
+_gpus: dict[int, Gpu | None] = {}
+_warned: set[str] = set()
+
+
+def gpu_for(tensor: Tensor) -> Gpu | None:
+    """The GPU whose kernels serve `tensor`, or None where the reference does."""
+    if not tensor.is_cuda:
+        return None
+    index = tensor.get_device()
+    if index not in _gpus:
+        with _lock:
+            if index not in _gpus:
+                _gpus[index] = _open(index)
+    return _gpus[index]
+
+
+def _open(index: int) -> Gpu | None:
+    if torch.version.cuda is None:  # ROCm calls its devices "cuda" too
+        return None
+    device = driver.Device(index)
+    capability = device.capability
+    selection = plugins.select(torch.version.cuda, capability, driver.version())
+    if selection.plugin is None:
+        if selection.pinned:
+            raise plugins.PluginError(selection.problem)
+        if selection.problem not in _warned:
+            warnings.warn(selection.problem, plugins.PluginWarning, stacklevel=2)
+            _warned.add(selection.problem)
+        return None
+    return Gpu(index, device, capability, selection.plugin)

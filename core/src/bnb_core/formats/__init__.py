@@ -1,0 +1,1 @@
+"""What quantized data is made of, in the form that every backend takes."""

@@ -1,0 +1,1 @@
+"""Whole models: finding their layers, quantizing them and explaining them."""

@@ -1,0 +1,1 @@
+"""What is particular to CUDA plugins: their kernel table, library, ranking and driver."""

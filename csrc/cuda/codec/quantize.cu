@@ -1,0 +1,167 @@
+// Quantizes blocks: absmax[b] = max |x| over block b, and each x / absmax[b] becomes its nearest code.
+//
+// Layout   x       T[n], any alignment
+//          absmax  f32[ceil(n / blocksize)], blocksize = 1 << block_shift, from 32 to 4096
+//          packed  u8[ceil(n / 2)], 4-byte aligned; even elements are the high nibbles
+//          codes   u8[n], 8-byte aligned
+// Launch   512 threads, any 1-D grid.
+// Ensures  a NaN or an infinity shows in its block's absmax and changes no other block.
+#include "codec/quantize_blocks.cuh"
+
+namespace bnb {
+
+// `thresholds` (padded with infinity), `codes` and `sign_magnitude` are those of a `FourBitType`.
+// Needs: no two thresholds fall in one of the 31 buckets round(15 x + 15).
+template <typename T>
+DEVICE void quantize_4bit(const T* x, u8* packed, f32* absmax, i64 n, i32 block_shift, const Array<f32, 16>& thresholds,
+                          const Array<u32, 16>& codes, i32 sign_magnitude) {
+  // Adding 2^23 leaves the rounded integer in the low bits. Data and thresholds share this
+  // monotone function, so a value needs comparing only with its own bucket's threshold.
+  const auto bucket = [](f32 value) { return __float_as_uint(__fmaf_rn(value, 15.f, 0x1p23f + 15.f)) - 0x4b000000u; };
+  struct __align__(8) Entry {
+    f32 threshold;
+    u32 codes;  // low half: at or below the threshold; high half: above it
+  };
+  __shared__ Entry entries[32];
+  if (threadIdx.x < 32) {
+    int rank = 0;
+#pragma unroll
+    for (int i = 0; i < 15; ++i) rank += thresholds[i] <= 1.f && bucket(thresholds[i]) < threadIdx.x;
+    entries[threadIdx.x] = {thresholds[rank], codes[rank] | codes[min(rank + 1, 15)] << 16};
+  }
+  __syncthreads();
+
+  // Comparisons and selects are the scarce instructions here, so all eight nibbles are chosen at once.
+  // Nibbles enter words at the bottom, which makes those big-endian.
+  quantize_blocks(x, absmax, n, block_shift, Unchanged{}, [&](i64 first, i64 count, f32(&values)[8]) {
+    u32 signs = 0, above = 0, both[2] = {};
+    if (sign_magnitude) {
+#pragma unroll
+      for (f32& value : values) {
+        signs = __funnelshift_l(__float_as_uint(value), signs, 4);
+        value = fabsf(value);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const Entry entry = entries[bucket(values[i])];
+      above = __funnelshift_l(__float_as_uint(entry.threshold - values[i]), above, 4);
+      both[i / 4] = both[i / 4] * 16 + entry.codes;
+    }
+    const u32 take_upper = (above >> 3 & 0x11111111u) * 15;
+    const u32 chosen =
+        __byte_perm(both[1], both[0], 0x5410) & ~take_upper | __byte_perm(both[1], both[0], 0x7632) & take_upper;
+    const u32 word = __byte_perm(chosen | signs & 0x88888888u, 0, 0x0123);
+    if (count >= 8) {
+      *reinterpret_cast<u32*>(packed + (first >> 1)) = word;
+    } else {
+      for (int i = 0; 2 * i < count; ++i) packed[(first >> 1) + i] = word >> 8 * i;
+    }
+  });
+}
+
+// For unusual books. Kept out of line, since inlining it forty times would double the kernel's size.
+__device__ __noinline__ u32 by_search(const i32* boundaries, const u8* position_in_book, f32 value) {
+  return position_in_book[search(boundaries, ordered(value))];
+}
+
+// `book` is any 256 values, in any order. amend(first, count, words) may change eight codes before they are stored.
+template <typename T, typename Adjust, typename Amend>
+DEVICE void quantize_by_book(const T* x, u8* codes, f32* absmax, i64 n, i32 block_shift, const f32* book, Adjust adjust,
+                             Amend amend) {
+  __shared__ f32 sorted[256];
+  __shared__ u8 position_in_book[256];
+  __shared__ i32 boundaries[256];
+  __shared__ BucketTable<6, true> table;
+
+  const int entry = threadIdx.x;
+  const bool ascending = __syncthreads_and(entry >= 255 || book[entry] <= book[entry + 1]);
+  if (entry < 256) {
+    int rank = entry;
+    if (!ascending) {
+      const i32 mine = ordered(book[entry] + 0.f);
+      rank = 0;
+#pragma unroll 1
+      for (int other = 0; other < 256; ++other) {
+        const i32 theirs = ordered(book[other] + 0.f);
+        rank += theirs < mine || (theirs == mine && other < entry);
+      }
+    }
+    sorted[rank] = book[entry];
+    position_in_book[rank] = entry;
+  }
+  __syncthreads();
+  if (entry > 0 && entry < 256) boundaries[entry] = boundary(sorted, entry);
+  __syncthreads();
+  const bool by_table = table.build(boundaries) && ascending;
+
+  quantize_blocks(x, absmax, n, block_shift, adjust, [&](i64 first, i64 count, const f32(&values)[8]) {
+    u32 words[2] = {};
+    if (by_table) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) words[i / 4] += table(values[i]) << 8 * (i % 4);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) words[i / 4] += by_search(boundaries, position_in_book, values[i]) << 8 * (i % 4);
+    }
+    amend(first, count, words);
+    if (count >= 8) {
+      *reinterpret_cast<uint2*>(codes + first) = make_uint2(words[0], words[1]);
+    } else {
+      for (int i = 0; i < count; ++i) codes[first + i] = (i < 4 ? words[0] : words[1]) >> 8 * (i % 4);
+    }
+  });
+}
+
+template <typename T>
+DEVICE void quantize_8bit(const T* x, u8* codes, f32* absmax, i64 n, i32 block_shift, const f32* book) {
+  quantize_by_book(x, codes, absmax, n, block_shift, book, Unchanged{}, [](i64, i64, u32(&)[2]) {});
+}
+
+DEVICE bool is_finite(f32 x) { return magnitude_bits(x) < 0x7f800000u; }
+
+// The mean with non-finite values as zero. Every CTA adds in the same order, so all get the same bits.
+__device__ __noinline__ f32 finite_mean(const f32* x, i64 n) {
+  __shared__ f64 sums[kThreads];
+  f64 sum = 0;
+#pragma unroll 4
+  for (i64 i = threadIdx.x; i < n; i += kThreads) sum += is_finite(x[i]) ? x[i] : 0.f;
+  sums[threadIdx.x] = sum;
+#pragma unroll 1
+  for (int half = kThreads / 2; half > 0; half /= 2) {
+    __syncthreads();
+    if (threadIdx.x < half) sums[threadIdx.x] += sums[threadIdx.x + half];
+  }
+  __syncthreads();
+  return f32(sums[0] / f64(n));
+}
+
+// Gives `nan_code` to the values that are not finite, and its neighbour to those that had it.
+__device__ __noinline__ u32 mark_spoilt(u32 word, const f32* x, i64 count, u32 nan_code) {
+  u32 marked = 0;
+  for (int i = 0; i < 4; ++i) {
+    const u32 code = word >> 8 * i & 255;
+    marked |= (i < count && !is_finite(x[i]) ? nan_code : code + (code == nan_code)) << 8 * i;
+  }
+  return marked;
+}
+
+// Quantizes scales about their `mean`, and writes the offset and the book that decode them.
+// If the mean is not finite, that book has a NaN at `nan_code`, so that a scale spoils no other.
+DEVICE void quantize_scales(const f32* x, u8* codes, f32* absmax, i64 n, i32 block_shift, const f32* book,
+                            const f32* mean, u32 nan_code, f32* offset_out, f32* book_out) {
+  const bool spoilt = !is_finite(*mean);
+  const f32 offset = spoilt ? finite_mean(x, n) : *mean;
+  if (blockIdx.x == 0 && threadIdx.x < 256) {
+    book_out[threadIdx.x] = spoilt && threadIdx.x == nan_code ? __uint_as_float(0x7fc00000u) : book[threadIdx.x];
+    if (threadIdx.x == 0) *offset_out = offset;
+  }
+  const auto centre = [&](f32 value) { return is_finite(value) ? value - offset : 0.f; };
+  quantize_by_book(x, codes, absmax, n, block_shift, book, centre, [&](i64 first, i64 count, u32(&words)[2]) {
+    if (!spoilt) return;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) words[i] = mark_spoilt(words[i], x + first + 4 * i, count - 4 * i, nan_code);
+  });
+}
+
+}  // namespace bnb

@@ -1,0 +1,144 @@
+// The tensor-core 4-bit product for every GPU from sm_80 on: all warps copy with cp.async, and
+// multiply with mma.sync. See matmul4_tile.cuh for its contract.
+//
+// Launch   32 * row_warps << k_shift threads; 2 to 4 stages.
+#include "matmul4/matmul4_mma.cuh"
+#include "matmul4/matmul4_scales.cuh"
+
+namespace bnb {
+
+// Waits until at most `pending` (up to 3) groups of copies are unfinished.
+DEVICE void wait_for_copies(int pending) {
+  if (pending < 2) {
+    pending == 0 ? wait_for_copies<0>() : wait_for_copies<1>();
+  } else {
+    pending == 2 ? wait_for_copies<2>() : wait_for_copies<3>();
+  }
+}
+
+// In both streams, a thread keeps one 16-byte column of every stage and steps down its rows.
+
+template <typename Tile>
+struct WeightStream {
+  static constexpr int kSweeps = Tile::kWarpRows / 8;
+  const Tile& tile;
+  const u8* from[kSweeps];
+  int end[kSweeps];  // the first `at` from which this thread has nothing to copy
+  u32 to;
+
+  DEVICE WeightStream(const Tile& tile, const u8* packed) : tile(tile) {
+    const int row = threadIdx.x >> (2 + tile.g.k_shift), column = 32 * threadIdx.x & (tile.stage_k - 1);
+    to = pinned(column / kWarpK * tile.g.w_plane + swizzle_weights(row * 64 + column % kWarpK / 2));
+#pragma unroll
+    for (int sweep = 0; sweep < kSweeps; ++sweep) {
+      const int mine = row + sweep * 8 * tile.g.row_warps;
+      from[sweep] = packed + (u64(tile.first_stacked_row + mine) * u32(tile.k) + u32(tile.first_k + column)) / 2;
+      end[sweep] = pinned(mine < tile.rows ? tile.length - column : 0);
+    }
+  }
+
+  // What is not copied stays as it was: any byte is a finite weight.
+  DEVICE void copy(int at, u32 slot) const {
+#pragma unroll
+    for (int sweep = 0; sweep < kSweeps; ++sweep) {
+      if (at < end[sweep]) copy_async(slot + to + sweep * 8 * tile.g.row_warps * 64, from[sweep] + u32(at) / 2, true);
+    }
+  }
+};
+
+template <typename Tile>
+struct ActivationStream {
+  const Tile& tile;
+  const typename Tile::T* from;
+  u32 to, to_end;
+  int end;
+
+  DEVICE ActivationStream(const Tile& tile, const typename Tile::T* x) : tile(tile) {
+    const u32 token = threadIdx.x >> (4 + tile.g.k_shift), column = 8 * threadIdx.x & (tile.stage_k - 1);
+    const u32 plane = tile.g.x_offset + column / 64 * tile.g.x_plane;
+    from = x + u64(tile.first_token + token) * u32(tile.k) + u32(tile.first_k + column);
+    to = pinned(plane + token * 128 + column % 64 * 2);
+    to_end = pinned(plane + tile.tokens * 128);
+    end = pinned(tile.length - column);
+  }
+
+  // Past the end of K it writes zeros. Surplus tokens are left alone: they reach no output.
+  DEVICE void copy(int at, u32 slot) const {
+    const u32 step = 2 * tile.g.row_warps;
+    const typename Tile::T* source = from + u32(at);
+#pragma unroll 1
+    for (u32 offset = to; offset < to_end; offset += step * 128, source += u64(step) * u32(tile.k)) {
+      copy_async(slot + swizzle_activations(offset), source, at < end);
+    }
+  }
+};
+
+template <typename Tile>
+struct CopyFeed {
+  const Tile& tile;
+  const WeightStream<Tile> weights;
+  const ActivationStream<Tile> activations;
+  // Pairs of scales would be no quicker here.
+  ScaleStream<SingleScales<Tile, Tile::kWarpGranules>> scales{tile, threadIdx.x, blockDim.x};
+  u32 slot = shared_at(kSlotsOffset), free_slot = slot;
+  int copied = 0;
+
+  DEVICE u32 after(u32 at) const {
+    const u32 first = shared_at(kSlotsOffset);
+    return at == first + (tile.g.stages - 1) * tile.g.slot_bytes ? first : at + tile.g.slot_bytes;
+  }
+
+  // The table is built during a wait: for the previous kernel where this one can start early, else for the copies.
+  DEVICE void begin() {
+    constexpr bool kStartsEarly = __CUDA_ARCH__ >= 900;
+    scales.prefetch();
+    if (kStartsEarly) tile.build_pair_table();
+    wait_for_previous_kernel();
+    admit_next_kernel();
+
+    scales.begin();
+#pragma unroll 1
+    for (int i = 1; i < tile.g.stages; ++i) copy_next();
+    if (!kStartsEarly) tile.build_pair_table();
+    wait_for_copies(tile.g.stages - 1);
+    __syncthreads();
+  }
+
+  DEVICE void copy_next() {
+    if (copied < tile.length) {
+      weights.copy(copied, free_slot);
+      activations.copy(copied, free_slot);
+    }
+    commit_copies();
+    copied += tile.stage_k;
+    free_slot = after(free_slot);
+  }
+
+  // One barrier says both that this stage has arrived and that the previous one is done with.
+  DEVICE u32 acquire() {
+    scales.decode_into(slot);
+    scales.fetch_next();
+    wait_for_copies(tile.g.stages - 2);
+    __syncthreads();
+    copy_next();
+    return slot;
+  }
+
+  DEVICE void release() { slot = after(slot); }
+};
+
+template <typename T, int kTokens, int kGranule, int kWarpRows>
+DEVICE void matmul4_portable(const T* x, const u8* packed, TILE_PARAMS) {
+  static_assert(kWarpRows == kWarp);  // so that a thread has one row's scales
+  using Shape = Tile<T, kTokens, kGranule, kWarpRows, 1>;
+  const Shape tile{TILE_ARGS};
+  if (tile.tokens == 0) return;
+  CopyFeed<Shape> feed{tile, {tile, packed}, {tile, x}};
+  const MmaMultiplier<Shape> multiplier{tile};
+  typename Shape::Sums sums = {};
+  feed.begin();
+  multiplier.multiply(feed, sums);
+  tile.finish(sums);
+}
+
+}  // namespace bnb

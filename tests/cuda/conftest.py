@@ -1,8 +1,0 @@
-import pytest
-
-from cuda_products import ROUTES, routed
-
-
-@pytest.fixture(params=ROUTES)
-def route(gpu, request):
-    return routed(gpu, request.param)
