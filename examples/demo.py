@@ -7,7 +7,6 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import bnb_core
-from bnb_core.backends.cuda.runtime.gpu import gpu_for
 
 
 def megabytes(model: torch.nn.Module) -> float:
@@ -42,8 +41,8 @@ def main() -> None:
     ].tolist()
     seconds = time.perf_counter() - start
 
-    gpu = gpu_for(prompt.input_ids)
-    path = f"kernels of the {gpu.plugin.name} plugin" if gpu else "the PyTorch reference"
+    plugin = bnb_core.backends.backend_for(prompt.input_ids).plugin
+    path = f"kernels of the {plugin} plugin" if plugin else "the PyTorch reference"
     print(f"\n> {args.prompt}\n{tokenizer.decode(answer, skip_special_tokens=True)}\n")
     print(f"Memory: {before:.0f} MB before, {megabytes(model):.0f} MB after")
     print(f"Speed:  {len(answer) / seconds:.1f} tokens per second ({len(answer)} tokens)")

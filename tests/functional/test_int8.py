@@ -111,7 +111,7 @@ def test_integer_product_is_exact(device, leading, n, k):
 
 
 def test_reference_product_in_floats_is_exact_under_autocast(monkeypatch):
-    monkeypatch.setattr("bnb_core.backends.reference.int8._HAS_INT_MM", False)
+    monkeypatch.setattr("bnb_core.backends.reference.int8.int_mm", None)
     a = torch.full((2, 5001), 127, dtype=torch.int8)
     with torch.autocast("cpu"):
         assert F.int8_linear_matmul(a, a).unique().tolist() == [5001 * 127**2]

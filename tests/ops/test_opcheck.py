@@ -37,6 +37,7 @@ def arguments(name, device):
         "dequantize_blockwise": (codes, blockwise.absmax, blockwise.code, 64, torch.bfloat16),
         "gemv_4bit": (x, packed, [8, 64], state.absmax, state.code, 64),
         "gemm_4bit": (x, packed, [8, 64], nested.state2.absmax, 64, "nf4", bias, *second_level),
+        "gemm_4bit_transposed": (x[:, :8], packed, [8, 64], "nf4", w[0], state.code, *nested.scales()),
         "grouped_gemm_4bit": (x, packed, [2, 4, 64], indices[1:].int(), "nf4", False, *nested.scales()),
         "gather_4bit": (indices, packed, [8, 64], "nf4", torch.float16, *nested.scales()),
         "gather_int8": (indices, w8, w_scales, torch.float16),
@@ -49,6 +50,7 @@ def arguments(name, device):
         "int8_scaled_mm": (x8, w8, x_scales, w_scales),
         "int8_mixed_scaled_mm": (x, x8, w8, x_scales, w_scales, indices),
         "int8_linear": (x[None], w8, w_scales, bias, 2.0),
+        "int8_linear_trainable": (x[None], w8, w_scales, bias, 2.0, w),
     }[name]
 
 
@@ -59,3 +61,13 @@ def test_opcheck(device, name):
     if overload:
         inputs += (torch.zeros_like(packet(*inputs)),)
     assert set(torch.library.opcheck(getattr(packet, overload or "default"), inputs).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if "." not in name and "optimizer" not in name])
+def test_opcheck_with_gradients(device, name):
+    """Activations, biases and weights to train are the tensors in bfloat16."""
+    inputs = [
+        each.detach().requires_grad_() if getattr(each, "dtype", None) is torch.bfloat16 else each
+        for each in arguments(name, device)
+    ]
+    assert set(torch.library.opcheck(getattr(torch.ops.bnb_core, name).default, tuple(inputs)).values()) == {"SUCCESS"}

@@ -14,6 +14,10 @@ from released.names import parameters_of
 RELEASES = [json.loads(gzip.decompress(file.read_bytes())) for file in Path(__file__).parent.glob("*/names.json.gz")]
 MODULES = [pytest.param(*module, id=module[0]) for release in RELEASES for module in release["modules"].items()]
 _MISSING = object()
+# Parts of the launch machinery, which no manual has described and no package has exported.
+RETIRED = {
+    "bnb_core.ops.prepared": "key_of recall remember",
+}
 
 
 def accepts(now, then):
@@ -34,7 +38,7 @@ def test_module(path, names):
         found = functools.reduce(lambda owner, part: getattr(owner, part, _MISSING), name.split("."), module)
         if found is _MISSING or (parameters is not None and not accepts(parameters_of(found), parameters)):
             broken.append(name)
-    assert broken == []
+    assert set(broken) <= set(RETIRED.get(path, "").split())
 
 
 @pytest.mark.parametrize(

@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
+from bnb_core._released import loose as four_bit
 from bnb_core.backends.cuda import codec
 from bnb_core.backends.cuda.matmul4 import launch as matmul4
 from bnb_core.backends.cuda.runtime.gpu import gpu_for
-from bnb_core.backends.reference import blockwise, four_bit
+from bnb_core.backends.reference import blockwise
 from bnb_core.formats.codebooks import BOOK_SIZE
 from bnb_core.formats.scales import Scales
 from bnb_core.ops.checks import BLOCK_SIZES, check_choice

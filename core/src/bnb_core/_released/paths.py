@@ -1,5 +1,6 @@
 """The module paths of earlier releases."""
 
+import functools
 import importlib
 import sys
 from collections.abc import Sequence
@@ -33,18 +34,35 @@ MOVED = {
     "cuda.optim": "backends.cuda.optim.launch",
     "cuda.optim_table": "backends.cuda.optim.table",
     "nn.torch_versions": "_torch.versions _torch.private",
+    "ops.grouped": "ops.matmul4",
     "plugins.discovery": "plugins.cuda.discovery",
     "singleton": "functional.singleton",
     "tiles": "formats.sizes",
 }
+# Names that their module no longer has, and the module that has them.
+LEFT = {
+    "ops.four_bit": {"decode": "_released.loose"},
+    "ops.int8": {"int8_linear": "ops.matmul8", "linear_and_outliers": "_released.loose"},
+    "ops.matmul4": {"linear": "_released.loose"},
+    "reference.blocks": {"block_scales": "_released.loose"},
+    "reference.four_bit": {"dequantize_4bit": "_released.loose", "linear_4bit": "_released.loose"},
+    "reference.gather": {"gather_4bit": "_released.loose", "gather_int8": "_released.loose"},
+}
 _ROOT = "bnb_core."
 
 
-def moved_child(parent: str, name: str) -> ModuleType:
-    """The `__getattr__` of a package that once had the module `name`."""
-    if f"{parent}.{name}".removeprefix(_ROOT) not in MOVED:
-        raise AttributeError(f"module {parent!r} has no attribute {name!r}")
-    return importlib.import_module(f"{parent}.{name}")
+def old_name(module: str, name: str) -> object:
+    """The `__getattr__` of a module that has lost a name or a submodule."""
+    if f"{module}.{name}".removeprefix(_ROOT) in MOVED:
+        return importlib.import_module(f"{module}.{name}")
+    if home := LEFT.get(module.removeprefix(_ROOT), {}).get(name):
+        return getattr(importlib.import_module(_ROOT + home), name)
+    raise AttributeError(f"module {module!r} has no attribute {name!r}")
+
+
+def keep_old_names(module: str) -> None:
+    """A module in `LEFT`, or a package with a child in `MOVED`, calls this with its name."""
+    vars(sys.modules[module])["__getattr__"] = functools.partial(old_name, module)
 
 
 class OldPaths(MetaPathFinder, Loader):
@@ -58,11 +76,11 @@ class OldPaths(MetaPathFinder, Loader):
     def exec_module(self, module: ModuleType) -> None:
         old = module.__name__
         sources = [importlib.import_module(_ROOT + new) for new in MOVED[old.removeprefix(_ROOT)].split()]
-        if len(sources) == 1 and not hasattr(module, "__path__"):
+        if len(sources) == 1 and not hasattr(module, "__path__") and old.removeprefix(_ROOT) not in LEFT:
             sys.modules[old] = sources[0]
             return
         # An old package keeps a namespace of its own, or importing its children would overwrite the new one's.
         for source in reversed(sources):
             names = {name: value for name, value in vars(source).items() if not name.startswith("__")}
             vars(module).update({key: value for key, value in names.items() if not isinstance(value, ModuleType)})
-        vars(module)["__getattr__"] = lambda name: moved_child(old, name)
+        keep_old_names(old)

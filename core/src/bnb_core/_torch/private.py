@@ -17,6 +17,10 @@ current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.c
 current_stream: Callable[[int], int] = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
 )
+# The product of int8 matrices. Before torch 2.6 it could saturate, and without AVX-512 it is slower than in floats.
+int_mm: Callable[[Tensor, Tensor], Tensor] | None = None
+if torch.__version__ >= "2.6" and torch.backends.cpu.get_cpu_capability() == "AVX512":
+    int_mm = getattr(torch, "_int_mm", None)
 
 
 def new_parameter(kind: type[T], data: Tensor, requires_grad: bool) -> T:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
+from .._torch.dispatch import is_watched
 from .four_bit_types import FOUR_BIT_TYPES
 
 BOOK_SIZE = 256
@@ -30,9 +31,11 @@ def _check_bits(total_bits: int) -> None:
 def create_dynamic_map(signed: bool = True, max_exponent_bits: int = 7, total_bits: int = 8) -> Tensor:
     """The dynamic book: each decade below 1 is split evenly, into twice as many cells as the decade below it."""
     _check_bits(total_bits)
+    if signed:  # more decades than the bits can tell apart mean as many as they can
+        max_exponent_bits = min(max_exponent_bits, total_bits - 1)
     spare_bits = total_bits - 1 - max_exponent_bits
     if max_exponent_bits < 1 or spare_bits < 0 or (spare_bits and not signed):
-        allowed = f"from 1 to {total_bits - 1}" if signed else total_bits - 1
+        allowed = "at least 1" if signed else total_bits - 1
         raise ValueError(f"max_exponent_bits must be {allowed} for this book, but it is {max_exponent_bits}")
 
     def centres(cells: int, scale: float) -> list[float]:
@@ -127,5 +130,5 @@ def shared_book(name: str, device: torch.device) -> Tensor:
                 slot.fill_(pair)
             return book
         book = torch.tensor(_VALUES[name], dtype=torch.float32, device=device)
-    # A fake tensor must not outlive its trace.
-    return _shared.setdefault((name, device), book) if type(book) is Tensor else book
+    # What a mode or a transform makes must not outlive it.
+    return book if is_watched() else _shared.setdefault((name, device), book)

@@ -54,9 +54,8 @@ def dequantize_4bit(
             raise ValueError("dequantize_4bit needs quant_state, or else both absmax and out")
         blocksize = DEFAULT_BLOCKSIZE if blocksize is None else whole_blocksize(blocksize)
         quant_state = QuantState(absmax, out.shape, None, blocksize, quant_type, out.dtype)
-    shape, quant_type = quant_state.four_bit_layout()
     packed = A.detach()  # a plain tensor, whose attributes are quick to read
-    values = ops.decode(packed, quant_state.scales(), quant_type, shape, quant_state.dtype or torch.float32, out)
+    values = ops.dequantize(quant_state.weight(packed), quant_state.dtype or torch.float32, out)
     transposed = packed.ndim == 2 and packed.shape[0] == 1 and packed.shape[1] > 1
     return values.t() if transposed else values
 

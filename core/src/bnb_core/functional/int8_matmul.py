@@ -1,43 +1,47 @@
-"""The LLM.int8 product and its gradients."""
+"""The LLM.int8 product."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
-from .._torch.autocast import without_autocast
-from ..ops import int8 as ops
+from ..formats.weight8 import Weight8
 from ..ops.checks import copy_into
-from ..ops.library import PLAIN_DISPATCH, needs_dispatcher
+from ..ops.gradients import bias_gradient, weight_gradient
+from ..ops.int8 import int8_vectorwise_quant
+from ..ops.library import needs_dispatcher
+from ..ops.matmul8 import dense_product, matmul8
 from .int8_state import MatmulLtState
 
 
-def _quantized_weight(B: Tensor, state: MatmulLtState) -> tuple[Tensor, Tensor]:
+def _quantized_weight(B: Tensor, state: MatmulLtState) -> Weight8:
     """The codes and scales that stand for `B`."""
     codes, scales = state.CB, state.SCB
     if B.is_floating_point() and (state.has_fp16_weights or codes is None or scales is None):
-        codes, scales, _ = ops.int8_vectorwise_quant(B.detach(), 0.0)
-        if not is_compiling():
+        codes, scales, _ = int8_vectorwise_quant(B.detach(), 0.0)
+        if not needs_dispatcher(B):  # what a tracer or a transform makes must not outlive it
             state.CB, state.SCB = codes, scales
     elif scales is None and (scales := getattr(B, "SCB", None)) is None:
         raise ValueError(
             "The weight is int8, but its scales are missing. Load the checkpoint's SCB too, "
             "or set state.SCB to the scales that int8_vectorwise_quant returned"
         )
-    return B if codes is None else codes, scales
+    return Weight8(B if codes is None else codes, scales)
 
 
-def _product(A: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, state: MatmulLtState) -> Tensor:
-    if needs_dispatcher(A) or type(codes).__torch_dispatch__ is not PLAIN_DISPATCH:
-        traced: Tensor = torch.ops.bnb_core.int8_linear.default(A, codes, scales, bias, state.threshold)
-        return traced
-    y, state.idx = ops.linear_and_outliers(A, codes, scales, bias, state.threshold)
+def _master(B: Tensor, state: MatmulLtState) -> Tensor | None:
+    """`B`, if gradients go through it and not through its codes."""
+    return B if B.is_floating_point() and (state.has_fp16_weights or B.requires_grad) else None
+
+
+def _product(A: Tensor, weight: Weight8, master: Tensor | None, bias: Tensor | None, state: MatmulLtState) -> Tensor:
+    y, outliers = matmul8(A, weight, bias, state.threshold, master)
+    state.idx = outliers
     return y
 
 
 class MatMul8bitLt(torch.autograd.Function):
-    """`matmul` for inputs that need gradients, which are those of the unquantized product."""
+    """`matmul` in the form that code written for bitsandbytes applies or subclasses."""
 
     @staticmethod
     def forward(
@@ -52,30 +56,17 @@ class MatMul8bitLt(torch.autograd.Function):
             raise ValueError("MatMul8bitLt cannot write into out; call matmul(A, B, out) instead")
         if state is None:
             state = MatmulLtState()
-        codes, scales = _quantized_weight(B, state)
-        if B.is_floating_point() and (state.has_fp16_weights or B.requires_grad):
-            ctx.save_for_backward(A if B.requires_grad else None, B, None)
-        else:
-            ctx.save_for_backward(None, codes, scales)
-        return _product(A, codes, scales, bias, state)
+        weight, master = _quantized_weight(B, state), _master(B, state)
+        ctx.save_for_backward(A if B.requires_grad else None, *(weight if master is None else (master, None)))
+        return _product(A, weight, master, bias, state)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        A, weight, scales = ctx.saved_tensors
+        A, B, scales = ctx.saved_tensors
         needs_A, needs_B, _, needs_bias, _ = (*ctx.needs_input_grad, False, False, False)[:5]
-        grad_A = grad_B = grad_bias = None
-        rows = grad_output.unsqueeze(0).flatten(0, -2)
-        with without_autocast(grad_output):
-            if needs_A:
-                dtype = grad_output.dtype
-                grad_A = grad_output @ (
-                    weight.type(dtype) if scales is None else ops.int8_dequantize(weight, scales, dtype)
-                )
-            if needs_B:
-                grad_B = rows.T @ A.unsqueeze(0).flatten(0, -2)
-        if needs_bias:
-            grad_bias = rows.sum(0, dtype=torch.float32)
-        return grad_A, grad_B, None, grad_bias, None
+        grad_A = dense_product(grad_output, True, B if scales is None else Weight8(B, scales)) if needs_A else None
+        grad_B = weight_gradient(grad_output, A) if needs_B else None
+        return grad_A, grad_B, None, bias_gradient(grad_output, torch.float32) if needs_bias else None, None
 
 
 def matmul(
@@ -95,8 +86,5 @@ def matmul(
         state = MatmulLtState()
     if threshold:
         state.threshold = threshold
-    if torch.is_grad_enabled() and (A.requires_grad or B.requires_grad or (bias is not None and bias.requires_grad)):
-        y: Tensor = MatMul8bitLt.apply(A, B, None, bias, state)  # type: ignore[no-untyped-call]
-    else:
-        y = _product(A, *_quantized_weight(B, state), bias, state)
+    y = _product(A, _quantized_weight(B, state), _master(B, state), bias, state)
     return y if out is None else copy_into("out", out, y)

@@ -5,7 +5,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from ..backends.cuda.runtime import paging
+from ..backends import backend_for
 from ..ops.checks import element_count
 from .singleton import Singleton
 
@@ -30,17 +30,15 @@ class GlobalPageManager(Singleton):
 
 def get_paged(*shape: int, dtype: torch.dtype = torch.float32, device: torch.device | str = _FIRST_GPU) -> Tensor:
     """An uninitialised GPU tensor in unified memory, which is freed with the last view of it."""
-    device = torch.device(device)
-    if not paging.can_page(device):
-        raise RuntimeError(f"Paged memory needs an NVIDIA GPU and a CUDA build of torch; on {device}, use torch.empty")
     element_count("shape", shape)
-    tensor = paging.allocate(shape, dtype, torch.cuda.current_device() if device.index is None else device.index)
+    here = torch.empty(0, device=device if torch.cuda.is_available() else "cpu")
+    tensor = backend_for(here).allocate_paged(shape, dtype, here.device)
     GlobalPageManager.get_instance()._tensors[id(tensor)] = tensor
     return tensor
 
 
 def prefetch_tensor(A: Tensor, to_cpu: bool = False) -> None:
     """Start moving a paged tensor to its GPU, or to the host."""
-    if not paging.is_paged(A):
+    if not getattr(A, "is_paged", False):
         raise ValueError("Only a paged tensor can be prefetched; make it with get_paged")
-    paging.prefetch([A], A.get_device(), to_cpu)
+    backend_for(A).prefetch([A], to_cpu)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.types import Device
 
 from ..formats.scales import Scales
+from ..formats.weight4 import Weight4
 from ..ops.checks import BLOCK_SIZES, check_choice, checked_scales, element_count
 from .stored_state import PACKED_KEY, dtype_name, pack_dict_to_tensor, read_entries
 
@@ -60,8 +61,8 @@ class QuantState:
                 "The quantization state is nested, but lacks its second level; it needs `offset`, "
                 "and a `state2` with absmax, code and blocksize"
             )
-        if isinstance(offset, float):
-            offset = second.absmax.new_full((), offset)
+        if not isinstance(offset, Tensor):
+            offset = second.absmax.new_full((), float(offset))
         return Scales(self.blocksize, second.absmax, self.absmax, second.code, offset, second.blocksize)
 
     def four_bit_layout(self) -> tuple[torch.Size, str]:
@@ -69,6 +70,13 @@ class QuantState:
         if self.shape is None or self.quant_type is None:
             raise ValueError("The quantization state lacks a shape or a quant_type; pass one made by quantize_4bit")
         return self.shape, self.quant_type
+
+    def weight(self, packed: Tensor) -> Weight4:
+        """`packed` and this 4-bit state as one value, which shares their tensors."""
+        shape, quant_type = self.shape, self.quant_type
+        if shape is None or quant_type is None:
+            shape, quant_type = self.four_bit_layout()
+        return Weight4(packed, self.scales(), shape, quant_type)
 
     def replace_tensors(self, function: Callable[[Tensor], Tensor]) -> None:
         """Replace each tensor, at both levels, by `function` of it. If that raises, nothing changes."""

@@ -1,6 +1,7 @@
 """Reads and writes the saved form of a `QuantState`. What it reads comes from downloaded checkpoints."""
 
 import json
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from ..formats.four_bit_types import FOUR_BIT_TYPES
 from ..ops.checks import FLOATS, check_choice
+from ..ops.library import needs_dispatcher
 
 # The key of the settings when they are packed into a tensor, less the quant type.
 PACKED_KEY = "quant_state.bitsandbytes__"
@@ -75,6 +77,18 @@ def _flatten(saved: Mapping[str, Any]) -> dict[str, Any]:
     return entries | unpack_tensor_to_dict(saved[packed[0]])
 
 
+def _check_values(saved: Tensor, quant_type: str) -> None:
+    """Decoding takes the type's own values, so other ones would be ignored. A cast to 16 bits changes no meaning."""
+    if needs_dispatcher(saved):  # it may have no values to read
+        return
+    found, expected = saved.flatten().tolist(), FOUR_BIT_TYPES[quant_type].values
+    if len(found) != 16 or not all(math.isclose(*pair, rel_tol=0.01) for pair in zip(found, expected, strict=True)):
+        raise ValueError(
+            f"The saved 'quant_map' does not hold the 16 values of {quant_type}, which are the only ones that can be "
+            "decoded. The checkpoint is damaged, or was made with another codebook; quantize the original model again"
+        )
+
+
 def read_entries(saved: Mapping[str, Any]) -> dict[str, Any]:
     """Every entry of a saved state under its bare name, with dtypes and the shape as torch's objects."""
     entries = _flatten(saved)
@@ -89,6 +103,7 @@ def read_entries(saved: Mapping[str, Any]) -> dict[str, Any]:
             )
     if entries["quant_type"] is not None:
         check_choice("quant_type", entries["quant_type"], FOUR_BIT_TYPES)
+        _check_values(entries["quant_map"], entries["quant_type"])
     for key in ("dtype", "nested_dtype") if nested else ("dtype",):
         check_choice(key, entries[key], _DTYPES)
         entries[key] = _DTYPES[entries[key]]

@@ -15,7 +15,7 @@ from ..nn import Experts4bit, GroupedLinear4bit, Int8Params, Linear4bit, Linear8
 from ..ops import int8
 from ..ops.checks import FLOATS, check_choice
 from ..ops.four_bit import check_quantize
-from ..ops.grouped import check_stack
+from ..ops.matmul4 import check_stack
 from .layer_search import dense_stack, dense_weight, expert_projections, find_experts, find_layers
 
 M = TypeVar("M", bound=nn.Module)

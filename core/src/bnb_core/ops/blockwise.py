@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..backends.cuda import codec
-from ..backends.cuda.runtime.gpu import gpu_for
+from ..backends import backend_for
 from ..backends.reference import blockwise as reference
 from ..formats.codebooks import BOOK_SIZE, shared_book
 from ..formats.scales import Nested, Scales
@@ -26,18 +25,15 @@ def _fake_quantize(A: Tensor, code: Tensor, blocksize: int) -> tuple[Tensor, Ten
 
 @operator("quantize_blockwise(Tensor A, Tensor code, int blocksize) -> (Tensor, Tensor)", _fake_quantize)
 def quantize_blockwise(A: Tensor, code: Tensor, blocksize: int) -> tuple[Tensor, Tensor]:
-    x, book = A.contiguous(), _check_quantize(A, code, blocksize)
-    if gpu := gpu_for(x):
-        return codec.quantize_8bit(gpu, x, book, blocksize)
-    return reference.quantize_8bit(x, book, blocksize)
+    return backend_for(A).quantize_8bit(A.contiguous(), _check_quantize(A, code, blocksize), blocksize)
 
 
 def quantize_scales(scales: Tensor, group: int) -> Nested:
     """Quantize float32 scales about their mean, with the signed book."""
     x, book = scales.contiguous(), shared_book("signed", scales.device)
-    if not needs_dispatcher(x) and x.numel() and (gpu := gpu_for(x)):
-        return codec.quantize_scales(gpu, x, _check_quantize(x, book, group), group)
-    return reference.quantize_scales(x, book, group, quantize_blockwise)
+    if needs_dispatcher(x):
+        return reference.quantize_scales(x, book, group, quantize_blockwise)
+    return backend_for(x).quantize_scales(x, _check_quantize(x, book, group), group)
 
 
 def _check_dequantize(
@@ -53,10 +49,7 @@ def _check_dequantize(
 
 
 def _dequantize(codes: Tensor, scales: Scales, book: Tensor, out: Tensor) -> Tensor:
-    if gpu := gpu_for(codes):
-        codec.dequantize_8bit(gpu, codes, scales, book, out)
-    else:
-        reference.dequantize_8bit(codes, scales, book, out)
+    backend_for(codes).dequantize_8bit(codes, scales, book, out)
     return out
 
 

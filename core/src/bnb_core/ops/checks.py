@@ -6,9 +6,12 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from ..formats.codebooks import BOOK_SIZE
+from ..formats.four_bit_types import FOUR_BIT_TYPES
 from ..formats.scales import Scales
+from ..formats.weight4 import Weight4
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 # The block sizes that kernels take.
@@ -28,12 +31,23 @@ def check_device(name: str, tensor: Tensor, device: torch.device) -> None:
         )
 
 
-def check_memory(name: str, tensor: Tensor) -> None:
+def check_memory(name: str, tensor: Tensor | None) -> None:
     """Refuse a tensor that only wraps others, or whose storage was released, as sharding and offloading do."""
-    if not tensor.data_ptr() and tensor.numel() and not tensor.is_meta:
+    if tensor is None or tensor.layout is not torch.strided or tensor.is_meta or not tensor.numel():
+        return
+    # An expanded tensor needs less than its size, but never nothing.
+    needed = tensor.nbytes if tensor.is_contiguous() else 1
+    if not tensor.data_ptr() or tensor.untyped_storage().nbytes() < needed:
         raise RuntimeError(
-            f"{name}, a {type(tensor).__name__}, has no memory of its own; pass the plain tensor that holds its data"
+            f"{name}, a {type(tensor).__name__}, has no memory of its own: it wraps other tensors, or its storage was "
+            "released. Pass the plain tensor that holds its data"
         )
+
+
+def check_weight_memory(weight: Weight4) -> None:
+    check_memory("The packed tensor", weight.packed)
+    for tensor in weight.tensors[1:]:
+        check_memory("A tensor of the quantization state", tensor)
 
 
 def whole_blocksize(blocksize: int) -> int:
@@ -77,10 +91,12 @@ def checked_scales(scales: Scales, count: int, device: torch.device) -> Scales:
     dense_codes = checked("absmax", codes, torch.uint8, blocks, device)
     dense = checked("The nested absmax", absmax, torch.float32, (blocks + group - 1) // group, device)
     dense_book = checked("The nested code book", book, torch.float32, BOOK_SIZE, device)
-    checked("The nested offset", offset, torch.float32, 1, device)
-    if dense is absmax and dense_codes is codes and dense_book is book:
+    # Clients cast the offset along with a model.
+    wide = offset.float() if offset.dtype is not torch.float32 and offset.is_floating_point() else offset
+    checked("The nested offset", wide, torch.float32, 1, device)
+    if dense is absmax and dense_codes is codes and dense_book is book and wide is offset:
         return scales
-    return Scales(blocksize, dense, dense_codes, dense_book, offset, group)
+    return Scales(blocksize, dense, dense_codes, dense_book, wide, group)
 
 
 def checked_packed(packed: Tensor, count: int, device: torch.device) -> Tensor:
@@ -93,6 +109,17 @@ def checked_packed(packed: Tensor, count: int, device: torch.device) -> Tensor:
             f"has {stored}; pass the quantization state that was made with it"
         )
     return packed.contiguous()
+
+
+def checked_weight(weight: Weight4, device: torch.device) -> Weight4:
+    """A weight whose parts agree with each other, made contiguous."""
+    packed, scales, shape, quant_type, codebook = weight
+    check_choice("quant_type", quant_type, FOUR_BIT_TYPES)
+    count = element_count("shape", shape)
+    if codebook is not None:
+        codebook = checked("code", codebook, torch.float32, 16, device)
+    packed, scales = checked_packed(packed, count, device), checked_scales(scales, count, device)
+    return Weight4(packed, scales, shape, quant_type, codebook)
 
 
 def check_out(name: str, out: Tensor, dtype: torch.dtype, shape: Sequence[int], device: torch.device) -> None:
@@ -116,8 +143,11 @@ def copy_into(name: str, out: Tensor | None, result: Tensor) -> Tensor:
 @contextmanager
 def contiguous_output(out: Tensor) -> Iterator[Tensor]:
     """Memory that a kernel can write, and that ends up in `out`."""
+    check_memory("out", out)
     if out.is_contiguous():
         yield out
+        if not out.is_inference():
+            increment_version(out)  # autograd must learn of the change, as it does of any in-place operation
     else:
         buffer = torch.empty_like(out, memory_format=torch.contiguous_format)
         yield buffer

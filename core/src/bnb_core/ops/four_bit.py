@@ -5,23 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..backends.cuda import codec
-from ..backends.cuda.runtime.gpu import gpu_for
-from ..backends.reference import four_bit as reference
+from .._released.paths import keep_old_names
+from ..backends import backend_for
 from ..formats.four_bit_types import FOUR_BIT_TYPES
 from ..formats.scales import Scales
+from ..formats.weight4 import Form4, Weight4
 from .blockwise import dequantize_blockwise
-from .checks import (
-    BLOCK_SIZES,
-    FLOATS,
-    check_choice,
-    check_memory,
-    check_out,
-    checked_packed,
-    checked_scales,
-    contiguous_output,
-    element_count,
-)
+from .checks import BLOCK_SIZES, FLOATS, check_choice, check_out, check_weight_memory, checked_weight, contiguous_output
 from .library import fake_out, needs_dispatcher, operator
 
 STORAGE_DTYPES = (torch.uint8, torch.int8, *FLOATS)
@@ -51,31 +41,10 @@ def _fake_quantize(A: Tensor, blocksize: int, quant_type: str, quant_storage: to
 )
 def quantize_4bit(A: Tensor, blocksize: int, quant_type: str, quant_storage: torch.dtype) -> tuple[Tensor, Tensor]:
     check_quantize(A, blocksize, quant_type, quant_storage)
-    if gpu := gpu_for(A):
-        packed, absmax = codec.quantize_4bit(gpu, A.contiguous(), blocksize, quant_type)
-    else:
-        packed, absmax = reference.quantize_4bit(A.contiguous(), blocksize, quant_type)
+    packed, scales, *_ = backend_for(A).quantize_4bit(A.contiguous(), Form4(quant_type, blocksize))
     if quant_storage is not torch.uint8:
         packed = packed.view(quant_storage)
-    return packed.unsqueeze(1), absmax
-
-
-def _check_decode(
-    A: Tensor, scales: Scales, quant_type: str, shape: Sequence[int], dtype: torch.dtype
-) -> tuple[Tensor, Scales]:
-    check_choice("quant_type", quant_type, FOUR_BIT_TYPES)
-    check_choice("The result's dtype", dtype, FLOATS)
-    count, device = element_count("shape", shape), A.device
-    return checked_packed(A, count, device), checked_scales(scales, count, device)
-
-
-def _decode(packed: Tensor, scales: Scales, quant_type: str, out: Tensor) -> Tensor:
-    check_memory("The packed tensor", packed)
-    if gpu := gpu_for(packed):
-        codec.dequantize_4bit(gpu, packed, scales, quant_type, out)
-    else:
-        reference.dequantize_4bit(packed, scales, quant_type, out)
-    return out
+    return packed.unsqueeze(1), scales.absmax
 
 
 def plain_absmax(scales: Scales) -> Tensor:
@@ -85,35 +54,37 @@ def plain_absmax(scales: Scales) -> Tensor:
     return dequantize_blockwise(scales.codes, scales.absmax, scales.book, scales.group, torch.float32) + scales.offset
 
 
-def decode(
-    A: Tensor, scales: Scales, quant_type: str, shape: Sequence[int], dtype: torch.dtype, out: Tensor | None = None
-) -> Tensor:
-    """`dequantize_4bit` for scales that may be nested, in one launch."""
-    if needs_dispatcher(A):
-        arguments = A, plain_absmax(scales), scales.blocksize, quant_type, shape, dtype
-        if out is None:
-            return dequantize_4bit(*arguments)
-        dequantize_4bit_out(*arguments, out)
-        return out
-    return _checked_decode(A, scales, quant_type, shape, dtype, out)
-
-
-def _checked_decode(
-    A: Tensor, scales: Scales, quant_type: str, shape: Sequence[int], dtype: torch.dtype, out: Tensor | None
-) -> Tensor:
-    packed, scales = _check_decode(A, scales, quant_type, shape, dtype)
+def dequantize(weight: Weight4, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
+    """The values of a weight that has no codebook of its own. Nested scales take no second launch."""
+    if not needs_dispatcher(weight.packed, out):
+        return _dequantize(weight, dtype, out)
+    packed, scales, shape, quant_type, _ = weight
+    arguments = packed, plain_absmax(scales), scales.blocksize, quant_type, list(shape), dtype
     if out is None:
-        return _decode(packed, scales, quant_type, packed.new_empty(shape, dtype=dtype))
-    check_out("out", out, dtype, shape, packed.device)
+        return dequantize_4bit(*arguments)
+    dequantize_4bit_out(*arguments, out)
+    return out
+
+
+def _dequantize(weight: Weight4, dtype: torch.dtype, out: Tensor | None) -> Tensor:
+    check_choice("The result's dtype", dtype, FLOATS)
+    check_weight_memory(weight)
+    weight, backend = checked_weight(weight, weight.packed.device), backend_for(weight.packed)
+    if out is None:
+        out = weight.packed.new_empty(weight.shape, dtype=dtype)
+        backend.dequantize_4bit(weight, out)
+        return out
+    check_out("out", out, dtype, weight.shape, weight.packed.device)
     with contiguous_output(out) as buffer:
-        _decode(packed, scales, quant_type, buffer)
+        backend.dequantize_4bit(weight, buffer)
     return out
 
 
 def _fake_dequantize(
     A: Tensor, absmax: Tensor, blocksize: int, quant_type: str, shape: Sequence[int], dtype: torch.dtype
 ) -> Tensor:
-    _check_decode(A, Scales(blocksize, absmax), quant_type, shape, dtype)
+    check_choice("The result's dtype", dtype, FLOATS)
+    checked_weight(Weight4(A, Scales(blocksize, absmax), shape, quant_type), A.device)
     return A.new_empty(shape, dtype=dtype)
 
 
@@ -124,11 +95,14 @@ _DEQUANTIZE = "Tensor A, Tensor absmax, int blocksize, str quant_type, int[] sha
 def dequantize_4bit(
     A: Tensor, absmax: Tensor, blocksize: int, quant_type: str, shape: Sequence[int], dtype: torch.dtype
 ) -> Tensor:
-    return _checked_decode(A, Scales(blocksize, absmax), quant_type, shape, dtype, None)
+    return _dequantize(Weight4(A, Scales(blocksize, absmax), shape, quant_type), dtype, None)
 
 
 @operator(f"dequantize_4bit.out({_DEQUANTIZE}, Tensor! out) -> ()", fake_out(_fake_dequantize))
 def dequantize_4bit_out(
     A: Tensor, absmax: Tensor, blocksize: int, quant_type: str, shape: Sequence[int], dtype: torch.dtype, out: Tensor
 ) -> None:
-    _checked_decode(A, Scales(blocksize, absmax), quant_type, shape, dtype, out)
+    _dequantize(Weight4(A, Scales(blocksize, absmax), shape, quant_type), dtype, out)
+
+
+keep_old_names(__name__)

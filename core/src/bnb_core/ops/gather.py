@@ -8,13 +8,17 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..backends.cuda import gather as kernels
-from ..backends.cuda.runtime.gpu import gpu_for
-from ..backends.reference import gather as reference
-from ..formats.four_bit_types import FOUR_BIT_TYPES
+from ..backends import backend_for
 from ..formats.scales import Scales
-from .checks import FLOATS, check_choice, check_memory, checked, checked_packed, checked_scales, element_count
+from ..formats.weight4 import Weight4
+from ..formats.weight8 import Weight8
+from .checks import FLOATS, check_choice, checked, checked_weight
 from .library import operator
+
+
+def rows_4bit(rows: Tensor, weight: Weight4, dtype: torch.dtype) -> Tensor:
+    """These `rows` of a table that has no codebook of its own."""
+    return gather_4bit(rows, weight.packed, list(weight.shape), weight.quant_type, dtype, *weight.scales)
 
 
 def _new_result(rows: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -44,6 +48,7 @@ def _fake_4bit(
     "gather_4bit(Tensor rows, Tensor A, int[] shape, str quant_type, ScalarType dtype, int blocksize, Tensor absmax, "
     "Tensor? codes, Tensor? book, Tensor? offset, int group) -> Tensor",
     _fake_4bit,
+    rowwise=True,
 )
 def gather_4bit(
     rows: Tensor, A: Tensor, shape: Sequence[int], quant_type: str, dtype: torch.dtype,
@@ -51,35 +56,25 @@ def gather_4bit(
 ) -> Tensor:  # fmt: skip
     """These `rows` of the packed table `A`. The last six arguments are its `Scales`."""
     out = _new_result(rows, shape, dtype)
-    check_choice("quant_type", quant_type, FOUR_BIT_TYPES)
-    count, device, n = element_count("shape", shape), rows.device, shape[0]
-    packed = checked_packed(A, count, device)
-    check_memory("The table", packed)
-    scales = checked_scales(Scales(blocksize, absmax, codes, book, offset, group), count, device)
-    if not out.numel():
-        return out
-    if gpu := gpu_for(rows):
-        kernels.gather_4bit(gpu, _checked_rows(rows, n), packed, scales, quant_type, n, out)
-    else:
-        reference.gather_4bit(_checked_rows(rows, n), packed, scales, quant_type, n, out)
+    weight = checked_weight(
+        Weight4(A, Scales(blocksize, absmax, codes, book, offset, group), shape, quant_type), rows.device
+    )
+    if out.numel():
+        backend_for(rows).gather_4bit(_checked_rows(rows, shape[0]), weight, out)
     return out
 
 
 @operator(
     "gather_int8(Tensor rows, Tensor A, Tensor stats, ScalarType dtype) -> Tensor",
     lambda rows, A, stats, dtype: _new_result(rows, A.shape, dtype),
+    rowwise=True,
 )
 def gather_int8(rows: Tensor, A: Tensor, stats: Tensor, dtype: torch.dtype) -> Tensor:
     """These `rows` of the int8 table `A`, whose row scales are `stats`."""
     out = _new_result(rows, A.shape, dtype)
     device, n = rows.device, A.shape[0]
     codes = checked("The table", A, torch.int8, A.numel(), device)
-    check_memory("The table", codes)
-    scales = checked("The table's scales (SCB)", stats, torch.float32, n, device)
-    if not out.numel():
-        return out
-    if gpu := gpu_for(rows):
-        kernels.gather_int8(gpu, _checked_rows(rows, n), codes, scales, n, out)
-    else:
-        reference.gather_int8(_checked_rows(rows, n), codes, scales, n, out)
+    weight = Weight8(codes, checked("The table's scales (SCB)", stats, torch.float32, n, device))
+    if out.numel():
+        backend_for(rows).gather_int8(_checked_rows(rows, n), weight, out)
     return out

@@ -1,20 +1,20 @@
-"""LLM.int8 operators. Inputs may have any leading dimensions, which count as rows."""
+"""The steps of LLM.int8 as operators. Inputs may have any leading dimensions, which count as rows."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from ..backends.cuda.int8 import launch as kernels
-from ..backends.cuda.int8.launch import OutlierList as OutlierList
-from ..backends.cuda.runtime.gpu import gpu_for
+from .._released.paths import keep_old_names
+from ..backends import backend_for
 from ..backends.reference import int8 as reference
-from .checks import FLOATS, check_choice, check_device, check_memory, check_out, checked, contiguous_output
+from ..formats.weight8 import OutlierList as OutlierList
+from ..formats.weight8 import Weight8
+from .checks import FLOATS, check_choice, check_device, check_out, checked, contiguous_output
 from .library import operator
-from .prepared import key_of, recall, remember
 
 # Kernels number rows in 32 bits, and each of 32 lanes sums its share of a row in int32.
-_MAX_ROWS = 2**30
+MAX_ROWS = 2**30
 _MAX_WIDTH = 2**22 - 512
 
 
@@ -25,23 +25,22 @@ def _matrix_shape(name: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...]) ->
         raise ValueError(f"{name} must have at least one dimension, but it is a scalar")
     *leading, width = tensor.shape
     rows = math.prod(leading)
-    if rows > _MAX_ROWS or width > _MAX_WIDTH:
+    if rows > MAX_ROWS or width > _MAX_WIDTH:
         raise ValueError(
             f"{name} has {rows} rows of {width} elements, but int8 operations take at most "
-            f"{_MAX_ROWS} rows of {_MAX_WIDTH}; split it"
+            f"{MAX_ROWS} rows of {_MAX_WIDTH}; split it"
         )
     return rows, width
 
 
 def _checked_weight(weight: Tensor, width: int, device: torch.device) -> Tensor:
     shape = weight.shape
-    if weight.dtype is not torch.int8 or len(shape) != 2 or shape[1] != width or shape[0] > _MAX_ROWS:
+    if weight.dtype is not torch.int8 or len(shape) != 2 or shape[1] != width or shape[0] > MAX_ROWS:
         raise ValueError(
             f"The weight must be an int8 matrix whose rows are as long as the input's ({width}), "
             f"but it has shape {tuple(shape)} and dtype {weight.dtype}"
         )
     check_device("The weight", weight, device)
-    check_memory("The weight", weight)
     return weight.contiguous()
 
 
@@ -86,11 +85,7 @@ def int8_vectorwise_quant(A: Tensor, threshold: float = 0.0) -> tuple[Tensor, Te
     """Codes, row scales and outlier columns. Listing the columns waits for the GPU."""
     m, k = _matrix_shape("A", A, FLOATS)
     check_threshold(threshold)
-    x = A.detach().contiguous()
-    if (gpu := gpu_for(x)) and m and k:
-        codes, scales, outliers = kernels.quantize_rows(gpu, x, m, k, threshold)
-        return codes, scales, None if outliers is None else outliers.columns()
-    codes, scales, columns = reference.quantize_rows(x.view(m, k), threshold)
+    codes, scales, columns = backend_for(A).quantize_rows(A.detach().contiguous().view(m, k), threshold)
     return codes.view(A.shape), scales, columns
 
 
@@ -114,11 +109,8 @@ def int8_dequantize(A: Tensor, stats: Tensor, dtype: torch.dtype) -> Tensor:
     """Decode rows in float32 and round once to `dtype`."""
     m, k = _matrix_shape("A", A, (torch.int8,))
     check_choice("dtype", dtype, FLOATS)
-    check_memory("A", A)
-    codes, scales = A.contiguous(), _checked_scales("stats", stats, m, A.device)
-    if (gpu := gpu_for(A)) and m and k:
-        return kernels.dequantize_rows(gpu, codes, scales, m, k, dtype)
-    return reference.dequantize_rows(codes.view(m, k), scales, dtype).view(A.shape)
+    rows = Weight8(A.contiguous().view(m, k), _checked_scales("stats", stats, m, A.device))
+    return backend_for(A).dequantize_rows(rows, dtype).view(A.shape)
 
 
 @operator(
@@ -134,14 +126,13 @@ def int8_linear_matmul_out(A: Tensor, B: Tensor, out: Tensor) -> None:
     m, k = _matrix_shape("A", A, (torch.int8,))
     codes, weight = A.contiguous(), _checked_weight(B, k, A.device)
     check_out("out", out, torch.int32, (*A.shape[:-1], len(B)), A.device)
-    if (gpu := gpu_for(A)) and k and out.numel():
-        with contiguous_output(out) as sums:
-            kernels.integer_product(gpu, codes, weight, sums, m)
-    else:
-        out.copy_(reference.integer_product(codes.view(m, k), weight).view(out.shape))
+    with contiguous_output(out) as sums:
+        backend_for(A).integer_product(codes.view(m, k), weight, sums.view(m, len(B)))
 
 
-@operator("int8_linear_matmul(Tensor A, Tensor B) -> Tensor", lambda A, B: _empty_product(A, B, torch.int32))
+@operator(
+    "int8_linear_matmul(Tensor A, Tensor B) -> Tensor", lambda A, B: _empty_product(A, B, torch.int32), is_product=True
+)
 def int8_linear_matmul(A: Tensor, B: Tensor) -> Tensor:
     """A·Bᵀ in int32."""
     out = A.new_empty(A.shape[:-1] + B.shape[:1], dtype=torch.int32)
@@ -185,10 +176,8 @@ def _scaled_product(
     row_scales = _checked_scales("The input's scales", row_stats, m, A.device)
     weight_scales = _checked_scales("The weight's scales", col_stats, n, A.device)
     bias = _checked_bias(bias, dtype, n, A.device)
-    if (gpu := gpu_for(A)) and m and n and k:
-        y = kernels.product(gpu, codes.view(m, k), row_scales, weight, weight_scales, bias, dtype, x, columns)
-    else:
-        y = reference.product(codes.view(m, k), row_scales, weight, weight_scales, bias, dtype, x, columns)
+    rows = Weight8(codes.view(m, k), row_scales)
+    y = backend_for(A).scaled_product(rows, Weight8(weight, weight_scales), bias, dtype, x, columns)
     return y.view(*A.shape[:-1], n)
 
 
@@ -196,6 +185,7 @@ def _scaled_product(
     "int8_scaled_mm(Tensor A, Tensor B, Tensor row_stats, Tensor col_stats, Tensor? bias=None, ScalarType? dtype=None)"
     " -> Tensor",
     lambda A, B, row_stats, col_stats, bias=None, dtype=None: _empty_product(A, B, dtype or torch.float16),
+    is_product=True,
 )
 def int8_scaled_mm(
     A: Tensor,
@@ -216,6 +206,7 @@ def int8_scaled_mm(
         _empty_product(CA, CB, A.dtype),
         None if outlier_cols is None else A.new_empty((*A.shape[:-1], outlier_cols.numel())),
     ),
+    is_product=True,
 )
 def int8_mixed_scaled_mm(
     A: Tensor,
@@ -241,40 +232,15 @@ def int8_mixed_scaled_mm(
     return y, A.index_select(-1, columns)
 
 
-def linear_and_outliers(
-    x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, threshold: float
-) -> tuple[Tensor, Tensor | OutlierList | None]:
-    """`int8_linear`, and the outlier columns it found. Kernels leave those on the GPU, unread."""
-    if bias is not None and bias.dtype is not x.dtype:
-        bias = bias.to(x.dtype)  # before the key is made, so that it has the address that the kernel reads
-    x, gpu, operands = x.contiguous(), gpu_for(x), (weight, scales, bias)
-    key = key_of(gpu, x, operands, float(threshold), weight.shape) if gpu else ()
-    linear: kernels.Linear | None = recall(key)
-    if linear:
-        return linear(x)
-
-    m, k = _matrix_shape("the input", x, FLOATS)
+def checked_layer(x: Tensor, weight: Weight8, bias: Tensor | None, threshold: float) -> tuple[Weight8, Tensor | None]:
+    """The operands of a layer's product, made contiguous."""
+    _, k = _matrix_shape("the input", x, FLOATS)
     check_threshold(threshold)
-    device = x.device
-    weight = _checked_weight(weight, k, device)
-    n = weight.shape[0]
-    scales = _checked_scales("The weight's scales (SCB)", scales, n, device)
-    bias = _checked_bias(bias, x.dtype, n, device)
-    if gpu and m and n and k:
-        linear = kernels.prepare_linear(gpu, x, weight, scales, bias, threshold, m)
-        remember(key, linear, operands)
-        return linear(x)
-    rows = x.view(m, k)
-    codes, row_scales, columns = reference.quantize_rows(rows, threshold)
-    y = reference.product(codes, row_scales, weight, scales, bias, x.dtype, rows, columns)
-    # Autograd forbids changing a view in place when a custom function returned it.
-    return y.view(*x.shape[:-1], n).detach(), columns
+    codes = _checked_weight(weight.codes, k, x.device)
+    scales = checked("The weight's scales (SCB)", weight.scales, torch.float32, codes.shape[0], x.device)
+    if bias is not None:
+        bias = checked("The bias", bias, bias.dtype, codes.shape[0], x.device)
+    return Weight8(codes, scales), bias
 
 
-@operator(
-    "int8_linear(Tensor x, Tensor weight, Tensor scales, Tensor? bias, float threshold) -> Tensor",
-    lambda x, weight, scales, bias, threshold: _empty_product(x, weight, x.dtype),
-)
-def int8_linear(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, threshold: float) -> Tensor:
-    """x·Wᵀ + bias by LLM.int8, in the dtype of `x`. With kernels it never waits for the GPU."""
-    return linear_and_outliers(x, weight, scales, bias, threshold)[0]
+keep_old_names(__name__)

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
-from torch.jit import is_tracing  # type: ignore[attr-defined]
 
-from .checks import check_out
+from .._torch.dispatch import arguments_of, below_autograd, is_transformed, is_watched
+from .checks import check_memory, check_out
+from .flops import count_as_product
+from .gradients import Derivative, Differentiable, Transformable
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -19,48 +21,118 @@ _library = torch.library.Library("bnb_core", "DEF")
 PLAIN_DISPATCH = Tensor.__torch_dispatch__
 
 
+def needs_dispatcher(tensor: Tensor, *others: object) -> bool:
+    """Whether a call must go through `torch.ops`: something is watching, or a tensor has no memory of its own."""
+    if is_compiling() or is_watched() or type(tensor).__torch_dispatch__ is not PLAIN_DISPATCH or tensor.is_meta:
+        return True
+    for other in others:
+        if other is not None and isinstance(other, Tensor) and type(other).__torch_dispatch__ is not PLAIN_DISPATCH:
+            return True
+    return False
+
+
 class Operator(NamedTuple):
-    """A schema, its implementation for every device, and the one that computes only shapes."""
+    """A schema, its implementation for every device, and the one that computes only shapes.
+
+    Without a `derivative`, its results never require a gradient. `rowwise` says that its first argument may have more
+    leading dimensions, whose items do not affect each other. `is_product` says that it multiplies that by a matrix.
+    """
 
     schema: str
     function: Callable[..., Any]
     fake: Callable[..., Any]
+    derivative: Derivative | None = None
+    rowwise: bool = False
+    is_product: bool = False
 
     def register(self, library: torch.library.Library) -> Callable[..., Any]:
-        name = self.schema.partition("(")[0]
-        library.define(self.schema)
-        library.impl(name, self.function, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"{library.ns}::{name}", self.fake, lib=library)
-        packet, _, overload = name.partition(".")
-        registered: Callable[..., Any] = getattr(getattr(getattr(torch.ops, library.ns), packet), overload or "default")
-        return registered
+        return _Registered(self, library).registered
+
+
+class _Registered:
+    """An operator in one namespace."""
+
+    def __init__(self, operator: Operator, library: torch.library.Library) -> None:
+        self._operator, name = operator, operator.schema.partition("(")[0]
+        library.define(operator.schema)
+        base, _, overload = name.partition(".")
+        packet = getattr(getattr(torch.ops, library.ns), base)
+        self.registered: Callable[..., Any] = getattr(packet, overload or "default")
+        arguments = arguments_of(self.registered)
+        self._defaults = tuple(each.default_value for each in arguments)
+        tensors = [(at, each.name) for at, each in enumerate(arguments) if "Tensor" in str(each.type)]
+        self._first = tensors[0][0]
+        # A differentiable product checks its operands only when they change.
+        self._to_check = [] if operator.derivative else tensors
+
+        library.impl(name, self._compute, "CompositeExplicitAutograd")
+        library.impl(name, self._differentiate, "Autograd")
+        torch.library.register_fake(f"{library.ns}::{name}", operator.fake, lib=library)
+        if operator.rowwise and hasattr(torch.library, "register_vmap"):  # without it, torch loops
+            torch.library.register_vmap(f"{library.ns}::{name}", self.batched, lib=library)
+        if operator.is_product:
+            count_as_product(packet)
+
+    def call(self, *args: Any) -> Any:
+        """What `registered` does, without the dispatcher where nothing needs it."""
+        derivative = self._operator.derivative
+        if not needs_dispatcher(args[self._first], *args):
+            return self._apply(self._compute, args)
+        if derivative and is_transformed():  # torch.func cannot see a gradient that lies behind the dispatcher
+            return Transformable.apply(self, derivative, *args, *self._defaults[len(args) :])  # type: ignore[no-untyped-call]
+        return self.registered(*args)
+
+    def _compute(self, *args: Any) -> Any:
+        for at, name in self._to_check:
+            if at < len(args):
+                check_memory(name, args[at])
+        return self._operator.function(*args)
+
+    def _apply(self, run: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        derivative = self._operator.derivative
+        if derivative and derivative.is_needed(args := args + self._defaults[len(args) :]):
+            return Differentiable.apply(run, derivative, *args)  # type: ignore[no-untyped-call]
+        return run(*args)
+
+    def _differentiate(self, *args: Any) -> Any:
+        # Compiled graphs come this way, and a second pass through the dispatcher would cost them as much as a launch.
+        direct = self._operator.derivative and not needs_dispatcher(*args)
+        return self._apply(self._compute if direct else self._redispatch, args)
+
+    def _redispatch(self, *args: Any) -> Any:
+        with below_autograd():
+            return self.registered(*args)
+
+    def batched(self, info: Any, dims: tuple[Any, ...], *args: Any) -> tuple[Tensor, int]:
+        """The rule for `vmap`."""
+        at = [dim if isinstance(arg, Tensor) else None for arg, dim in zip(args, dims, strict=True)]
+        if self._operator.rowwise and at[0] is not None and all(dim is None for dim in at[1:]):
+            return self.call(args[0].movedim(at[0], 0), *args[1:]), 0
+        items = (
+            [arg if dim is None else arg.select(dim, item) for arg, dim in zip(args, at, strict=True)]
+            for item in range(info.batch_size)
+        )
+        return torch.stack([self.call(*each) for each in items]), 0
 
 
 # Every operator defined so far, so that they can be registered under another namespace too.
 OPERATORS: list[Operator] = []
 
 
-def needs_dispatcher(tensor: Tensor) -> bool:
-    """Whether a call must go through `torch.ops`: it is being traced, or `tensor` has no memory of its own."""
-    return is_compiling() or type(tensor).__torch_dispatch__ is not PLAIN_DISPATCH or tensor.is_meta or is_tracing()
+def operator(schema: str, fake: Callable[..., Any], **traits: Any) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Register the decorated function under `schema`. `fake` and the `traits` are fields of `Operator`.
 
-
-def operator(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """Register the decorated function under `schema`, with `fake` as its shape-only implementation.
-
-    Calling the result skips torch's dispatcher, which costs more than a launch, unless the first
-    tensor `needs_dispatcher`. That tensor must be passed by position.
+    Calling the result skips torch's dispatcher, which costs more than a launch, unless the call `needs_dispatcher`.
     """
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
-        OPERATORS.append(Operator(schema, function, fake))
-        registered: Callable[P, R] = OPERATORS[-1].register(_library)
-        arguments = schema.partition("(")[2].split(", ")
-        first = next(position for position, argument in enumerate(arguments) if argument.startswith("Tensor"))
+        OPERATORS.append(Operator(schema, function, fake, **traits))
+        found = _Registered(OPERATORS[-1], _library)
+        registered, eager = found.registered, found.call
 
         @functools.wraps(function)
-        def call(*args: Any, **kwargs: Any) -> R:
-            return (registered if needs_dispatcher(args[first]) else function)(*args, **kwargs)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return registered(*args, **kwargs) if is_compiling() or kwargs else eager(*args)
 
         return call
 

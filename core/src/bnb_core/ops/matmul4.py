@@ -1,149 +1,210 @@
-"""The operators that multiply by a 4-bit weight."""
+"""The product with a 4-bit weight, and its operators."""
 
+import functools
+import logging
 from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec
 
-import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
-from ..backends.cuda.matmul4 import launch as matmul4
-from ..backends.cuda.runtime.gpu import gpu_for
-from ..backends.reference import four_bit as reference
-from ..formats.four_bit_types import FOUR_BIT_TYPES
+from .._released.paths import keep_old_names
+from ..backends import backend_on
 from ..formats.scales import Scales
-from .checks import FLOATS, check_choice, check_memory, checked, checked_packed, checked_scales, copy_into
+from ..formats.weight4 import Epilogue, Weight4
+from .checks import check_memory, check_weight_memory, copy_into
 from .four_bit import plain_absmax
-from .library import PLAIN_DISPATCH, fake_out, needs_dispatcher, operator
-from .prepared import key_of, recall, remember
+from .gradients import Derivative, Differentiable
+from .library import fake_out, needs_dispatcher, operator
+from .matmul4_checks import check_shapes as check_shapes
+from .matmul4_checks import check_stack as check_stack
+from .matmul4_checks import checked_operands
+from .prepared import facts_of, recall, remember
 
 # The second-level block size of 4-bit states, which `gemm_4bit` takes for granted.
 NESTED_BLOCKSIZE = 256
+# An explicit codebook replaces the type's values, so any type will do.
+_ANY_TYPE = "nf4"
+_log = logging.getLogger("bnb_core")
+
+P = ParamSpec("P")
+# The arguments of `matmul4`.
+_Call = tuple[Tensor, Weight4, Tensor | None, bool, Tensor | None]
 
 
-def check_shapes(x: Tensor, shape: Sequence[int]) -> None:
-    sizes = x.shape
-    if len(shape) != 2 or shape[0] < 0 or not sizes or sizes[-1] != shape[1]:
-        raise ValueError(
-            f"An input of shape {tuple(sizes)} does not fit a weight of shape {tuple(shape)}: "
-            "the weight must be (out_features, in_features), and the input's last size in_features"
-        )
+def matmul4(
+    x: Tensor, weight: Weight4, bias: Tensor | None = None, transposed: bool = False, starts: Tensor | None = None
+) -> Tensor:
+    """x·Wᵀ + bias, or x·W + bias if `transposed`, with gradients for `x` and the bias.
+
+    With `starts`, W is a stack, the e-th piece of `x.tensor_split(starts)` goes to W[e], and there is no bias.
+    """
+    if starts is not None and (bias is not None or weight.codebook is not None):
+        raise ValueError("A product with a stack of experts takes no codebook, and no bias; add that to its result")
+    if needs_dispatcher(x, weight.packed, bias):
+        return _by_operator(x, weight, bias, transposed, starts)
+    if is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+        y: Tensor = Differentiable.apply(_flat, _FLAT, x, bias, transposed, starts, *_flatten(weight))  # type: ignore[no-untyped-call]
+        return y
+    return _product(x, weight, bias, transposed, starts)
 
 
-def _check(
-    x: Tensor, packed: Tensor, scales: Scales, shape: Sequence[int], quant_type: str, bias: Tensor | None
-) -> tuple[Tensor, Scales, Tensor | None]:
-    """The packed weight, its scales and the bias, as the kernels need them."""
-    dtype, device = x.dtype, x.device
-    if dtype not in FLOATS or quant_type not in FOUR_BIT_TYPES:
-        check_choice("The input's dtype", dtype, FLOATS)
-        check_choice("quant_type", quant_type, FOUR_BIT_TYPES)
-    check_shapes(x, shape)
-    count = shape[0] * shape[1]
+def _product(x: Tensor, weight: Weight4, bias: Tensor | None, transposed: bool, starts: Tensor | None) -> Tensor:
+    """This is most of a small layer's host time."""
+    packed, (blocksize, absmax, codes, book, offset, group), shape, quant_type, codebook = weight
+    x, device, dtype, sizes = x.contiguous(), x.device, x.dtype, x.shape
+    backend, epilogue = backend_on(device), None
     if bias is not None:
-        bias = checked("bias", bias, dtype, shape[0], device)
-    return checked_packed(packed, count, device), checked_scales(scales, count, device), bias
-
-
-def _product(
-    x: Tensor,
-    packed: Tensor,
-    scales: Scales,
-    shape: Sequence[int],
-    quant_type: str,
-    bias: Tensor | None,
-    book: Tensor | None = None,
-) -> Tensor:
-    x, gpu = x.contiguous(), gpu_for(x)
-    if gpu:
-        blocksize, absmax, codes, scale_book, offset, group = scales
-        operands = packed, absmax, codes, scale_book, offset, bias, book
-        key = key_of(gpu, x, operands, quant_type, blocksize, group, *shape)
-        product: Callable[[Tensor], Tensor] | None = recall(key)
-        if product:
-            return product(x)
-
-    packed, scales, bias = _check(x, packed, scales, shape, quant_type, bias)
-    check_memory("The packed tensor", packed)
-    if not gpu:
-        return reference.linear_4bit(x, packed, scales, shape[0], shape[1], quant_type, bias, book)
-    arguments = gpu, x, packed, scales, shape[0], shape[1], quant_type, bias
-    if not (product := matmul4.prepare(*arguments, book)):
-        return matmul4.by_gemm(*arguments)
-    remember(key, product, operands)
-    return product(x)
-
-
-def linear(
-    x: Tensor, packed: Tensor, scales: Scales, shape: Sequence[int], quant_type: str, bias: Tensor | None
-) -> Tensor:
-    """`gemm_4bit` with its scales in one piece."""
-    if not needs_dispatcher(x) and type(packed).__torch_dispatch__ is PLAIN_DISPATCH:
-        return _product(x, packed, scales, shape, quant_type, bias)
-    if scales.group != NESTED_BLOCKSIZE:
-        scales = Scales(scales.blocksize, plain_absmax(scales))
-    blocksize, absmax, codes, book, offset, _ = scales
-    y: Tensor = torch.ops.bnb_core.gemm_4bit(x, packed, shape, absmax, blocksize, quant_type, bias, codes, book, offset)
+        if bias.dtype is not dtype and bias.dtype not in backend.bias_dtypes:
+            check_memory("bias", bias)
+            bias = bias.to(dtype)
+        epilogue = Epilogue(bias)
+    operands = packed, absmax, codes, book, offset, codebook, bias
+    routing = starts if starts is None else (starts.numel(), starts.dtype, starts.device, len(sizes))
+    facts = facts_of(
+        operands, backend, device, dtype, sizes and sizes[-1], routing, quant_type, blocksize, group, *shape
+    )
+    product = recall(absmax, transposed, facts)
+    if product is None or not x.data_ptr():
+        check_weight_memory(weight)
+        for name, tensor in ("The input", x), ("bias", bias), ("starts", starts):
+            check_memory(name, tensor)
+        weight, dense_bias = checked_operands(x, weight, bias, transposed, starts)
+        epilogue = None if dense_bias is None else Epilogue(dense_bias)
+        product = backend.prepare_matmul4(x, weight, transposed=transposed, starts=starts, epilogue=epilogue)
+        # An operand that was copied for this call does not last.
+        if all(dense is given for dense, given in zip((*weight.tensors, dense_bias), operands, strict=True)):
+            remember(absmax, transposed, facts, product)
+        if not transposed and _log.isEnabledFor(logging.DEBUG):
+            _log.debug(
+                "4-bit %s by %s: %s", tuple(shape), tuple(sizes), backend.route_matmul4(x, weight, starts=starts)
+            )
+    y: Tensor = product(x, weight, starts if starts is None else starts.contiguous(), epilogue)
     return y
 
 
-def _fake_gemm(
-    A: Tensor,
-    B: Tensor,
-    shapeB: Sequence[int],
-    absmax: Tensor,
-    blocksize: int,
-    quant_type: str,
-    bias: Tensor | None = None,
-    absmax_8bit: Tensor | None = None,
-    absmax_code: Tensor | None = None,
-    absmax_offset: Tensor | None = None,
+# Autograd and the operators see only tensors that are arguments of their own, so they take a weight in pieces.
+
+
+def _flatten(weight: Weight4) -> tuple[Any, ...]:
+    return weight.packed, weight.shape, weight.quant_type, weight.codebook, *weight.scales
+
+
+def _joined(packed: Tensor, shape: Sequence[int], quant_type: str, codebook: Tensor | None, *scales: Any) -> Weight4:
+    return Weight4(packed, Scales(*scales), shape, quant_type, codebook)
+
+
+def _flat(x: Tensor, bias: Tensor | None, transposed: bool, starts: Tensor | None, *weight: Any) -> Tensor:
+    return _product(x, _joined(*weight), bias, transposed, starts)
+
+
+def _flat_derivative(
+    v: Tensor, back: bool, bias: None, transposed: bool, starts: Tensor | None, *weight: Any
 ) -> Tensor:
-    _check(A, B, Scales(blocksize, absmax, absmax_8bit, absmax_code, absmax_offset), shapeB, quant_type, bias)
-    return A.new_empty((*A.shape[:-1], shapeB[0]))
+    return matmul4(v, _joined(*weight), None, transposed != back, starts)
 
 
-@operator(
+_FLAT = Derivative(_flat_derivative, bias=1)
+
+
+def _by_operator(x: Tensor, weight: Weight4, bias: Tensor | None, transposed: bool, starts: Tensor | None) -> Tensor:
+    packed, scales, shape, quant_type, codebook = weight
+    shape = list(shape)
+    if starts is not None:
+        return grouped_gemm_4bit(x, packed, shape, starts, quant_type, transposed, *scales)
+    if transposed:
+        return gemm_4bit_transposed(x, packed, shape, quant_type, bias, codebook, *scales)
+    if codebook is not None:
+        y = gemv_4bit(x, packed, shape, plain_absmax(scales), codebook, scales.blocksize)
+        return y if bias is None else y + bias.to(y.dtype)
+    if scales.group != NESTED_BLOCKSIZE:
+        scales = Scales(scales.blocksize, plain_absmax(scales))
+    return gemm_4bit(x, packed, shape, scales.absmax, scales.blocksize, quant_type, bias, *scales[2:5])
+
+
+def _operator(
+    schema: str, bias: int | None = None, rowwise: bool = True
+) -> Callable[[Callable[P, _Call]], Callable[P, Tensor]]:
+    """Make an operator of a function that turns its arguments into those of `matmul4`."""
+
+    def decorate(parse: Callable[..., _Call]) -> Callable[..., Tensor]:
+        def linear_part(v: Tensor, back: bool, *args: Any) -> Tensor:
+            _, weight, _, transposed, starts = parse(v, *args)
+            return matmul4(v, weight, None, transposed != back, starts)
+
+        traits = {"derivative": Derivative(linear_part, bias), "rowwise": rowwise, "is_product": True}
+        register = operator(schema, lambda *args: _fake(*parse(*args)), **traits)
+        return register(functools.wraps(parse)(lambda *args: _product(*parse(*args))))
+
+    return decorate
+
+
+def _fake(x: Tensor, weight: Weight4, bias: Tensor | None, transposed: bool, starts: Tensor | None) -> Tensor:
+    checked_operands(x, weight, bias, transposed, starts)
+    return x.new_empty((*x.shape[:-1], weight.shape[-1 if transposed else -2]))
+
+
+_GEMV = "Tensor A, Tensor B, int[] shapeB, Tensor absmax, Tensor code, int blocksize"
+# The fields of `Scales`.
+_SCALES = "int blocksize, Tensor absmax, Tensor? codes=None, Tensor? book=None, Tensor? offset=None, int group=256"
+
+
+@_operator(
     "gemm_4bit(Tensor A, Tensor B, int[] shapeB, Tensor absmax, int blocksize, str quant_type, Tensor? bias=None, "
     "Tensor? absmax_8bit=None, Tensor? absmax_code=None, Tensor? absmax_offset=None) -> Tensor",
-    _fake_gemm,
+    bias=6,
 )
 def gemm_4bit(
-    A: Tensor,
-    B: Tensor,
-    shapeB: Sequence[int],
-    absmax: Tensor,
-    blocksize: int,
-    quant_type: str,
-    bias: Tensor | None = None,
-    absmax_8bit: Tensor | None = None,
-    absmax_code: Tensor | None = None,
+    A: Tensor, B: Tensor, shapeB: Sequence[int], absmax: Tensor, blocksize: int, quant_type: str,
+    bias: Tensor | None = None, absmax_8bit: Tensor | None = None, absmax_code: Tensor | None = None,
     absmax_offset: Tensor | None = None,
-) -> Tensor:
+) -> _Call:  # fmt: skip
     """A·Bᵀ + bias. With nested scales, `absmax` is the second level."""
-    return _product(A, B, Scales(blocksize, absmax, absmax_8bit, absmax_code, absmax_offset), shapeB, quant_type, bias)
+    scales = Scales(blocksize, absmax, absmax_8bit, absmax_code, absmax_offset)
+    return A, Weight4(B, scales, shapeB, quant_type), bias, False, None
 
 
-# An explicit book replaces the type's values, so any type will do.
-_ANY_TYPE = "nf4"
-_GEMV = "Tensor A, Tensor B, int[] shapeB, Tensor absmax, Tensor code, int blocksize"
+@_operator(
+    "gemm_4bit_transposed(Tensor A, Tensor B, int[] shapeB, str quant_type, Tensor? bias, Tensor? code, "
+    f"{_SCALES}) -> Tensor",
+    bias=4,
+)
+def gemm_4bit_transposed(
+    A: Tensor, B: Tensor, shapeB: Sequence[int], quant_type: str, bias: Tensor | None, code: Tensor | None, *scales: Any
+) -> _Call:
+    """A·B + bias, which carries a gradient back through the other products."""
+    return A, Weight4(B, Scales(*scales), shapeB, quant_type, code), bias, True, None
 
 
-def _checked_book(code: Tensor, A: Tensor) -> Tensor:
-    return checked("code", code, torch.float32, 16, A.device)
+@_operator(
+    "grouped_gemm_4bit(Tensor A, Tensor B, int[] shapeB, Tensor starts, str quant_type, bool transposed, "
+    f"{_SCALES}) -> Tensor",
+    rowwise=False,
+)
+def grouped_gemm_4bit(
+    A: Tensor, B: Tensor, shapeB: Sequence[int], starts: Tensor, quant_type: str, transposed: bool, blocksize: int,
+    absmax: Tensor, codes: Tensor | None = None, book: Tensor | None = None, offset: Tensor | None = None,
+    group: int = 256,
+) -> _Call:  # fmt: skip
+    """Multiply the e-th piece of `A.tensor_split(starts)` by B[e]ᵀ, or by B[e] if `transposed`."""
+    scales = Scales(blocksize, absmax, codes, book, offset, group)
+    return A, Weight4(B, scales, shapeB, quant_type), None, transposed, starts
+
+
+@_operator(f"gemv_4bit({_GEMV}) -> Tensor")
+def gemv_4bit(A: Tensor, B: Tensor, shapeB: Sequence[int], absmax: Tensor, code: Tensor, blocksize: int) -> _Call:
+    """A·Bᵀ, where B's codes stand for the 16 values of `code`."""
+    return A, Weight4(B, Scales(blocksize, absmax), shapeB, _ANY_TYPE, code), None, False, None
 
 
 def _fake_gemv(A: Tensor, B: Tensor, shapeB: Sequence[int], absmax: Tensor, code: Tensor, blocksize: int) -> Tensor:
-    _checked_book(code, A)
-    return _fake_gemm(A, B, shapeB, absmax, blocksize, _ANY_TYPE)
-
-
-@operator(f"gemv_4bit({_GEMV}) -> Tensor", _fake_gemv)
-def gemv_4bit(A: Tensor, B: Tensor, shapeB: Sequence[int], absmax: Tensor, code: Tensor, blocksize: int) -> Tensor:
-    """A·Bᵀ, where B's codes stand for the 16 values of `code`."""
-    return _product(A, B, Scales(blocksize, absmax), shapeB, _ANY_TYPE, None, _checked_book(code, A))
+    return _fake(A, Weight4(B, Scales(blocksize, absmax), shapeB, _ANY_TYPE, code), None, False, None)
 
 
 @operator(f"gemv_4bit.out({_GEMV}, Tensor! out) -> ()", fake_out(_fake_gemv))
 def gemv_4bit_out(
     A: Tensor, B: Tensor, shapeB: Sequence[int], absmax: Tensor, code: Tensor, blocksize: int, out: Tensor
 ) -> None:
-    copy_into("out", out, gemv_4bit(A, B, shapeB, absmax, code, blocksize))
+    copy_into("out", out, gemv_4bit(A.detach(), B, shapeB, absmax, code, blocksize))
+
+
+keep_old_names(__name__)

@@ -1,28 +1,37 @@
-"""Remembers products that have passed their checks, since checking and planning outlast a small one."""
+"""Each weight keeps the products that it has been checked for, since checking and binding outlast a small product.
 
-from collections.abc import Callable
+Clients rebuild, copy and pickle the objects that hold a weight, so its products hang on the tensor of its scales, and
+go when that does. There is one for each direction, which serves every number of rows.
+"""
+
+import weakref
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
-from ..backends.cuda.runtime.gpu import Gpu
-
-_MOST_KEPT = 8192
-_products: dict[tuple[object, ...], Callable[[Tensor], Any]] = {}
-
-
-def key_of(gpu: Gpu, x: Tensor, operands: tuple[Tensor | None, ...], *settings: object) -> tuple[object, ...]:
-    """Everything that the checks and the launch depend on, for a contiguous `x`. An address also tells the device."""
-    facts = [t if t is None else (t.data_ptr(), t.numel(), t.dtype, t.is_contiguous()) for t in operands]
-    return gpu, x.shape, x.dtype, x.data_ptr() % 16, *settings, *facts
+# It is as distinct as `id`, which is ten times slower in a process with an audit hook.
+_identity = object.__hash__
+# An attribute would be pickled with the tensor, and torch's own weak dictionary takes a microsecond.
+_attached: dict[int, tuple[object, dict[bool, tuple[list[object], Any]]]] = {}
 
 
-recall: Callable[[tuple[object, ...]], Any] = _products.get
+def facts_of(operands: Sequence[Tensor | None], *settings: object) -> list[object]:
+    """Everything that the checks and a prepared product depend on. Clients edit all of it in place."""
+    return [settings, [t if t is None else (t.data_ptr(), t.numel(), t.dtype, t.is_contiguous()) for t in operands]]
 
 
-def remember(key: tuple[object, ...], product: Callable[[Tensor], Any], operands: tuple[Tensor | None, ...]) -> None:
-    # A strided operand was copied for this call, and the copy does not last.
-    if all(tensor is None or tensor.is_contiguous() for tensor in operands):
-        if len(_products) >= _MOST_KEPT:
-            _products.clear()
-        _products[key] = product
+def recall(scales: Tensor, transposed: bool, facts: list[object]) -> Any:
+    """The product that was prepared under the same `facts`, or None."""
+    try:
+        known, product = _attached[_identity(scales)][1][transposed]
+    except KeyError:
+        return None
+    return product if known == facts else None
+
+
+def remember(scales: Tensor, transposed: bool, facts: list[object], product: object) -> None:
+    key, forget = _identity(scales), _attached.pop
+    if key not in _attached:
+        _attached[key] = weakref.ref(scales, lambda _: forget(key, None)), {}
+    _attached[key][1][transposed] = facts, product

@@ -3,8 +3,6 @@
 import torch
 from torch import Tensor
 
-from ...formats.scales import Scales
-
 
 def strip_length(like: Tensor) -> int:
     """How many elements to work on at once: a multiple of every block size.
@@ -53,11 +51,3 @@ def rescale(values: Tensor, scales: Tensor, blocksize: int) -> Tensor:
     if rest:
         values[-rest:].mul_(scales[whole])
     return values
-
-
-def block_scales(scales: Scales) -> Tensor:
-    """One float32 scale for each block."""
-    if scales.codes is None or scales.book is None or scales.offset is None:
-        return scales.absmax.view(-1)
-    values = scales.book.view(-1).index_select(0, scales.codes.view(-1).int())
-    return rescale(values, scales.absmax.view(-1), scales.group).add_(scales.offset.view(()))

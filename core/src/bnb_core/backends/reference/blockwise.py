@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...formats.scales import NAN_CODE, Nested, Scales
 from ...formats.sizes import ceil_div
-from .blocks import block_scales, normalize, rescale, strips
+from .blocks import normalize, rescale, strips
 
 
 def _ordered(values: Tensor) -> Tensor:
@@ -52,7 +52,7 @@ def quantize_scales(
 
 @torch.no_grad()
 def dequantize_8bit(codes: Tensor, scales: Scales, book: Tensor, out: Tensor) -> None:
-    blocksize, absmax = scales.blocksize, block_scales(scales)
+    blocksize, absmax = scales.blocksize, scales.plain()
     for start, stop in strips(out, out.numel()):
         values = book.view(-1).index_select(0, codes.view(-1)[start:stop].int())
         out.view(-1)[start:stop] = rescale(values, absmax[start // blocksize : ceil_div(stop, blocksize)], blocksize)

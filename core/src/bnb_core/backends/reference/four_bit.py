@@ -1,16 +1,16 @@
 """4-bit quantization, and the product with a 4-bit weight."""
 
-import functools
-import threading
+import itertools
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ...formats.codebooks import shared_book
 from ...formats.four_bit_types import FOUR_BIT_TYPES
-from ...formats.scales import Scales
 from ...formats.sizes import ceil_div
-from .blocks import block_scales, normalize, part, rescale, strip_length, strips
+from ...formats.weight4 import Epilogue, Weight4
+from .blocks import normalize, part, rescale, strip_length, strips
 
 # Up to this many input rows, a CPU spends longer rounding the weight to bfloat16 than it gains in the product.
 _FEW_ROWS = 8
@@ -35,103 +35,85 @@ def quantize_4bit(x: Tensor, blocksize: int, quant_type: str) -> tuple[Tensor, T
     return packed, absmax
 
 
-def _pairs(book: Tensor) -> Tensor:
-    """For each byte, its two float32 values in one int64, so that one look-up decodes both."""
-    return torch.cartesian_prod(book, book).view(torch.int64).view(-1)
-
-
-def _type_pairs(quant_type: str, device: torch.device) -> Tensor:
-    book = shared_book(quant_type, device)
-    return _pairs(torch.cat([book[:8], -book[:8]]) if FOUR_BIT_TYPES[quant_type].sign_magnitude else book)
-
-
-# Other devices may be capturing a graph, whose results must not be kept.
-_kept_type_pairs = functools.cache(_type_pairs)
-
-
-class _Workspace(threading.local):
-    """CPU memory for one strip. Fresh memory would cost a tenth more time, in page faults."""
+class _Decoder:
+    """Decodes any range of a weight to float32. Each result is valid until the next."""
 
     # `gather` shares its rows among threads, whereas `index_select` uses only one.
     _ROW = 1024
 
-    def __init__(self) -> None:
-        self._indices = self._values = torch.empty(0, device="cpu")
-
-    def look_up(self, table: Tensor, indices: Tensor) -> Tensor:
-        """`table[indices]` for 256 int64 entries, valid until this thread's next call."""
-        count = indices.numel()
-        rows = ceil_div(count, self._ROW)
-        if rows > self._indices.shape[0]:
-            with torch.inference_mode(False):
-                self._indices, self._values = table.new_zeros(rows, self._ROW), table.new_empty(rows, self._ROW)
-        # The last row ends in zeros or in earlier indices, which are all valid.
-        wide = self._indices[:rows]
-        part(wide.view(-1), 0, count).copy_(indices)
-        return part(torch.gather(table.expand(rows, -1), 1, wide, out=self._values[:rows]).view(-1), 0, count)
-
-
-_workspace = _Workspace()
-
-
-class _Decoder:
-    """Decodes any range of a packed tensor to float32. Each result is valid until the next."""
-
-    def __init__(self, packed: Tensor, scales: Scales, quant_type: str, book: Tensor | None = None) -> None:
-        self._bytes = packed.view(-1).view(torch.uint8)
-        self._blocksize = scales.blocksize
-        self._scales = block_scales(scales)
-        if book is not None:
-            self._pairs = _pairs(book.view(-1))
-        else:
-            self._pairs = (_kept_type_pairs if packed.is_cpu else _type_pairs)(quant_type, packed.device)
+    def __init__(self, weight: Weight4) -> None:
+        self._bytes = weight.packed.view(-1).view(torch.uint8)
+        self._blocksize, self._scales = weight.scales.blocksize, weight.scales.plain()
+        self._pairs = _pairs(weight)
+        # The strips of one call share their memory, since fresh memory costs a tenth more time in page faults.
+        self._work = self._pairs.new_empty(2, 0, self._ROW)
 
     def __call__(self, start: int, stop: int) -> Tensor:
         blocksize = self._blocksize
         first, end = start // blocksize, ceil_div(stop, blocksize)
         indices = part(self._bytes, first * blocksize // 2, end * blocksize // 2)
-        pairs = _workspace.look_up(self._pairs, indices) if indices.is_cpu else self._pairs[indices.int()]
+        pairs = self._look_up(indices) if indices.is_cpu else self._pairs[indices.int()]
         values = rescale(pairs.view(torch.float32), part(self._scales, first, end), blocksize)
         return part(values, start - first * blocksize, stop - first * blocksize)
 
+    def _look_up(self, indices: Tensor) -> Tensor:
+        count = indices.numel()
+        rows = ceil_div(count, self._ROW)
+        if rows > self._work.shape[1]:
+            self._work = self._pairs.new_empty(2, rows, self._ROW)
+        wide, pairs = self._work[:, :rows]
+        part(wide.view(-1), 0, count).copy_(indices)
+        if count % self._ROW:
+            wide[-1, count % self._ROW :] = 0
+        return part(torch.gather(self._pairs.expand(rows, -1), 1, wide, out=pairs).view(-1), 0, count)
+
+
+# For each byte, its two float32 values in one int64, so that one look-up decodes both.
+_PAIRS = {
+    name: np.array(list(itertools.product(kind.values, repeat=2)), np.float32).view(np.int64).reshape(-1)
+    for name, kind in FOUR_BIT_TYPES.items()
+}
+
+
+def _pairs(weight: Weight4) -> Tensor:
+    if weight.codebook is not None:
+        values = weight.codebook.view(-1)
+    elif weight.packed.is_cpu:
+        return torch.from_numpy(_PAIRS[weight.quant_type])
+    else:  # a graph could not capture a copy from the host
+        values = shared_book(weight.quant_type, weight.packed.device)
+        values = torch.cat([values[:8], -values[:8]]) if FOUR_BIT_TYPES[weight.quant_type].sign_magnitude else values
+    return torch.cartesian_prod(values, values).view(torch.int64).view(-1)
+
 
 @torch.no_grad()
-def dequantize_4bit(packed: Tensor, scales: Scales, quant_type: str, out: Tensor) -> None:
+def decode(weight: Weight4, out: Tensor) -> None:
     if out.numel():
-        decode = _Decoder(packed, scales, quant_type)
+        decoder = _Decoder(weight)
         for start, stop in strips(out, out.numel()):
-            out.view(-1)[start:stop] = decode(start, stop)
+            out.view(-1)[start:stop] = decoder(start, stop)
 
 
 @torch.no_grad()
-def linear_4bit(
-    x: Tensor,
-    packed: Tensor,
-    scales: Scales,
-    n: int,
-    k: int,
-    quant_type: str,
-    bias: Tensor | None,
-    book: Tensor | None = None,
-) -> Tensor:
-    """x·Wᵀ + bias, decoding a strip of W's rows at a time. `book` replaces the values of `quant_type`."""
+def product(x: Tensor, weight: Weight4, starts: Tensor | None, epilogue: Epilogue | None) -> Tensor:
+    """x·Wᵀ, decoding a strip of W's rows at a time."""
+    (n, k), bias = weight.shape, epilogue and epilogue.bias.view(-1).to(x.dtype)
     shape = (*x.shape[:-1], n)
     if not (x.numel() and n):
-        return x.new_zeros(shape) if bias is None else bias.view(-1).expand(shape).clone()
+        return x.new_zeros(shape) if bias is None else bias.expand(shape).clone()
     m = x.numel() // k
     # Most CPUs have no fast float16 product.
     dtype = torch.float32 if x.is_cpu and (m <= _FEW_ROWS or x.dtype is torch.float16) else x.dtype
-    rows = x.view(m, k).to(dtype)
-    decode = _Decoder(packed, scales, quant_type, book)
-    y = rows.new_empty(m, n)
-    step = max(strip_length(x) // k, 1)
+    rows, decoder = x.view(m, k).to(dtype), _Decoder(weight)
+    out = rows.new_empty(shape)
+    y, step = out.view(m, n), max(strip_length(x) // k, 1)
     for first in range(0, n, step):
         end = min(first + step, n)
-        weight = decode(first * k, end * k).view(-1, k).to(dtype)
+        strip = decoder(first * k, end * k).view(-1, k).to(dtype)
         columns = y if step >= n else y[:, first:end]
         # Autocast leaves a product alone if it has `out`.
         if bias is None:
-            torch.mm(rows, weight.t(), out=columns)
+            torch.mm(rows, strip.t(), out=columns)
         else:
-            torch.addmm(part(bias.view(-1), first, end).to(dtype), rows, weight.t(), out=columns)
-    return y.to(x.dtype).view(shape)
+            torch.addmm(part(bias, first, end).to(dtype), rows, strip.t(), out=columns)
+    return out.to(x.dtype)

@@ -4,11 +4,8 @@ import torch
 from torch import Tensor
 
 from ..._torch.autocast import without_autocast
+from ..._torch.private import int_mm
 
-# Before torch 2.6 this product could saturate, and without AVX-512 it is slower than the one in floats.
-_HAS_INT_MM = (
-    hasattr(torch, "_int_mm") and torch.__version__ >= "2.6" and torch.backends.cpu.get_cpu_capability() == "AVX512"
-)
 # How many products of two codes can be summed exactly, in int32 and in float32.
 _EXACT_IN_INT32 = 2**16
 _EXACT_IN_FLOAT32 = 2**10
@@ -51,12 +48,12 @@ def _float_product(a: Tensor, b: Tensor) -> Tensor:
 
 def integer_product(a: Tensor, b: Tensor, dtype: torch.dtype = torch.int32) -> Tensor:
     """a·bᵀ for int8 matrices: exact partial sums, added up in `dtype`."""
-    native = _HAS_INT_MM and a.is_cpu and min(*a.shape, *b.shape) > 0 and a.shape[1] > 1
+    native = int_mm and a.is_cpu and min(*a.shape, *b.shape) > 0 and a.shape[1] > 1
     width = _EXACT_IN_INT32 if native else _EXACT_IN_FLOAT32
     first, *rest = zip(a.split(width, 1), b.split(width, 1), strict=True)
 
     def part(a: Tensor, b: Tensor) -> Tensor:
-        return (torch._int_mm(a.contiguous(), b.contiguous().T) if native else _float_product(a, b)).to(dtype)
+        return (int_mm(a.contiguous(), b.contiguous().T) if native and int_mm else _float_product(a, b)).to(dtype)
 
     return sum((part(*pair) for pair in rest), part(*first))
 

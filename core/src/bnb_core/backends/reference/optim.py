@@ -139,3 +139,8 @@ def update(settings: Settings, batch: Batch) -> None:
             if seed is not None:
                 moved = round_stochastically(moved, start, noise_key(seed, batch.noise_id(item), step))
             strip.commit(moved.to(param.dtype))
+
+
+class Step:
+    def __init__(self, settings: Settings, batch: Batch) -> None:
+        self.settings, self.batch = settings, batch

@@ -2,7 +2,7 @@
 
 import torch
 
-from ...backends.cuda.runtime.gpu import gpu_for
+from ...backends import backend_for
 from ...functional import dequantize_4bit, quantize_4bit
 
 # NF4 keeps about 9% of error on normal data.
@@ -18,7 +18,7 @@ def trial(device: str) -> str | None:
             return "the reference does not restore its input"
         if device != "cpu":
             x = x.to(device)
-            if gpu_for(x) is None:
+            if backend_for(x).plugin is None:
                 return "the reference ran instead of a kernel"
             if not torch.equal(_round_trip(x).cpu(), expected):
                 return "the kernels disagree with the reference"

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from math import nan
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, int32
 
 from ....formats.sizes import ceil_div
+from ....formats.weight8 import OutlierList as OutlierList
 from ..runtime.gpu import Gpu
 from ..runtime.launcher import address
 from ..runtime.tensor_map import planes
@@ -15,16 +15,6 @@ from .plan import TILE, plan_dequantize, plan_product, plan_quantize
 
 # Up to this many codes share one allocation with the outlier list, which outlives the call.
 _SHARED_ELEMENTS = 2**16
-
-
-class OutlierList(NamedTuple):
-    """Outlier columns as kernels pass them on: an int32 count, then that many ascending column numbers."""
-
-    words: Tensor
-
-    def columns(self) -> Tensor:
-        """Waits for the GPU."""
-        return self.words[1 : 1 + int(self.words[0])].long()
 
 
 Linear = Callable[[Tensor], tuple[Tensor, OutlierList | None]]

@@ -58,9 +58,10 @@ _warned: set[str] = set()
 
 def gpu_for(tensor: Tensor) -> Gpu | None:
     """The GPU whose kernels serve `tensor`, or None where the reference does."""
-    if not tensor.is_cuda:
-        return None
-    index = tensor.get_device()
+    return gpu_at(tensor.get_device()) if tensor.is_cuda else None
+
+
+def gpu_at(index: int) -> Gpu | None:
     if index not in _gpus:
         with _lock:
             if index not in _gpus:

@@ -1,0 +1,52 @@
+"""Whether anything in torch is watching operators, and how to get past autograd."""
+
+from typing import Any
+
+import torch
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack, _len_torch_function_stack
+from torch.autograd import forward_ad
+from torch.utils._device import DeviceContext
+
+below_autograd = torch._C._AutoDispatchBelowAutograd
+
+
+def is_watched() -> bool:
+    """Whether a mode, a transform or a tracer would miss a kernel that bypassed the dispatcher."""
+    if _len_torch_dispatch_stack() or _are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return True
+    if modes := _len_torch_function_stack():
+        # `torch.set_default_device` is a mode too, and a common one, but it looks only at factory functions.
+        return not all(type(torch._C._get_function_stack_at(at)) is DeviceContext for at in range(modes))
+    return _is_tracing()
+
+
+def has_tangents() -> bool:
+    """Whether forward-mode differentiation is on."""
+    return forward_ad._current_level >= 0
+
+
+def is_transformed() -> bool:
+    """Whether this runs inside `vmap`, `grad` or `jvp` of `torch.func`, and not inside `functionalize`."""
+    if not _are_functorch_transforms_active():
+        return False
+    functionalize = torch._C._functorch.TransformType.Functionalize
+    return all(each.key() != functionalize for each in torch._C._functorch.get_interpreter_stack() or ())
+
+
+def saves_on_cpu() -> bool:
+    """Whether `torch.autograd.graph.save_on_cpu` packs the tensors that are saved now. False before torch 2.8."""
+    hooks = _top_hooks(False) if _top_hooks else None
+    return hooks is not None and getattr(hooks[0], "__qualname__", "").startswith("save_on_cpu.")
+
+
+_top_hooks: Any = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+
+
+def arguments_of(operator: Any) -> list[Any]:
+    """The arguments of an operator's schema, each with a `name`, a `type` and a `default_value`."""
+    return list(operator._schema.arguments)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """A number that every change in place raises."""
+    return tensor._version

@@ -1,0 +1,155 @@
+"""The interface of a backend, which is also the reference."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..formats.optimizer_step import Batch, Settings
+from ..formats.scales import Nested, Scales
+from ..formats.weight4 import Epilogue, Form4, Weight4
+from ..formats.weight8 import OutlierList, Weight8
+from .reference import blockwise, composed, four_bit, gather, int8, optim
+
+# A prepared product takes the operands that it was prepared with: (x, weight, starts, epilogue) or (x, weight, bias).
+# It serves any contiguous `x` of that dtype, device and width, whatever its rows and alignment, and any such `starts`,
+# for as long as the other operands lie at the same addresses. It holds no tensor, and its result is never a view.
+Product = Callable[[Tensor, Weight4, Tensor | None, Epilogue | None], Tensor]
+Int8Product = Callable[[Tensor, Weight8, Tensor | None], tuple[Tensor, Tensor | OutlierList | None]]
+
+
+class Route(NamedTuple):
+    """What would serve a call."""
+
+    backend: str
+    plugin: str | None = None
+    kernel: str | None = None
+    plan: str | None = None
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name} {value}" for name, value in self._asdict().items() if value)
+
+
+class Backend:
+    """Every operation in plain PyTorch, without state. A subclass overrides what it speeds up and inherits the rest.
+
+    Tensors are contiguous, on one device, and have memory. Any size may be zero unless a method says otherwise.
+    """
+
+    name = "reference"
+    plugin: str | None = None
+    # Besides that of the input, the dtypes in which products take a bias. They round it to the input's first.
+    bias_dtypes: tuple[torch.dtype, ...] = ()
+
+    # Blocks
+
+    def quantize_4bit(self, x: Tensor, form: Form4) -> Weight4:
+        """The codes are a uint8 vector, and the scales are plain."""
+        packed, absmax = four_bit.quantize_4bit(x, form.blocksize, form.quant_type)
+        return Weight4(packed, Scales(form.blocksize, absmax), x.shape, form.quant_type)
+
+    def dequantize_4bit(self, weight: Weight4, out: Tensor) -> None:
+        four_bit.decode(weight, out)
+
+    def quantize_8bit(self, x: Tensor, codebook: Tensor, blocksize: int) -> tuple[Tensor, Tensor]:
+        """The codes of `x`, in its shape, and each block's absmax."""
+        return blockwise.quantize_8bit(x, codebook, blocksize)
+
+    def dequantize_8bit(self, codes: Tensor, scales: Scales, codebook: Tensor, out: Tensor) -> None:
+        blockwise.dequantize_8bit(codes, scales, codebook, out)
+
+    def quantize_scales(self, scales: Tensor, codebook: Tensor, group: int) -> Nested:
+        return blockwise.quantize_scales(scales, codebook, group, self.quantize_8bit)
+
+    # Embeddings. `out` is not empty, and an index outside the table must fail.
+
+    def gather_4bit(self, rows: Tensor, weight: Weight4, out: Tensor) -> None:
+        gather.rows_4bit(rows, weight, out)
+
+    def gather_int8(self, rows: Tensor, weight: Weight8, out: Tensor) -> None:
+        gather.rows_int8(rows, weight, out)
+
+    # The 4-bit product
+
+    def prepare_matmul4(
+        self,
+        x: Tensor,
+        weight: Weight4,
+        *,
+        transposed: bool = False,
+        starts: Tensor | None = None,
+        epilogue: Epilogue | None = None,
+    ) -> Product:
+        """x·Wᵀ, or x·W if `transposed`, whatever autocast is set to.
+
+        With `starts`, W is a stack of experts, the rows of x from `starts[e - 1]` on go to expert e, and there is no
+        epilogue. The transposed and the grouped product here are built on this backend's other methods.
+        """
+        if starts is not None:
+            return functools.partial(composed.by_expert, self, transposed)
+        if transposed:
+            return functools.partial(composed.transposed_product, self)
+        return four_bit.product
+
+    # LLM.int8. Tensors are matrices, but for scales and biases.
+
+    def quantize_rows(self, x: Tensor, threshold: float) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Codes, row scales, and the columns that hold an outlier, which are None without a threshold."""
+        return int8.quantize_rows(x, threshold)
+
+    def dequantize_rows(self, weight: Weight8, dtype: torch.dtype) -> Tensor:
+        return int8.dequantize_rows(*weight, dtype)
+
+    def integer_product(self, codes: Tensor, weight: Tensor, out: Tensor) -> None:
+        """codes·weightᵀ in int32."""
+        out.copy_(int8.integer_product(codes, weight))
+
+    def scaled_product(
+        self,
+        rows: Weight8,
+        weight: Weight8,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        x: Tensor | None = None,
+        columns: Tensor | None = None,
+    ) -> Tensor:
+        """The product of quantized `rows`, plus that of the outlier `columns` of `x`, plus a bias of `dtype`."""
+        return int8.product(*rows, *weight, bias, dtype, x, columns)
+
+    def prepare_int8(self, x: Tensor, weight: Weight8, bias: Tensor | None, threshold: float) -> Int8Product:
+        """A layer's whole product, for an `x` with any leading dimensions. It also gives the outlier columns."""
+        return functools.partial(composed.int8_product, self, threshold)
+
+    # Optimizers
+
+    def prepare_step(self, settings: Settings, batch: Batch) -> optim.Step:
+        return optim.Step(settings, batch)
+
+    def is_capturing(self, device: torch.device) -> bool:
+        """Whether work is being recorded into a graph instead of run."""
+        return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+    # Memory that moves to the host when the device runs short
+
+    can_page = False
+
+    def allocate_paged(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """An uninitialised tensor, tagged `is_paged`."""
+        raise RuntimeError(f"Paged memory needs an NVIDIA GPU and a CUDA build of torch; on {device}, use torch.empty")
+
+    def prefetch(self, tensors: Sequence[Tensor], to_cpu: bool = False) -> None:
+        """Start moving paged tensors to their device, or to the host. It is only a hint."""
+
+    # For `bnb_core.explain`. None of these computes anything.
+
+    def route_matmul4(self, x: Tensor, weight: Weight4, *, starts: Tensor | None = None) -> Route:
+        return Route(Backend.name)
+
+    def route_int8(self, x: Tensor, weight: Weight8, threshold: float) -> Route:
+        return Route(Backend.name)
+
+    def route(self, method: str, dtype: torch.dtype) -> Route:
+        """For `dequantize_4bit`, `gather_4bit` and `gather_int8`, with a result of `dtype`."""
+        return Route(Backend.name)

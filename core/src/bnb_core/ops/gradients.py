@@ -1,0 +1,139 @@
+"""Differentiates the products, in both directions and to any order. Each is linear in its input, plus a bias."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._torch.autocast import without_autocast
+from .._torch.dispatch import has_tangents, saves_on_cpu, version_of
+
+
+class Derivative(NamedTuple):
+    """How to differentiate an operator whose first argument is its input.
+
+    `product(v, transposed, *args)` is the operator's linear part, or the transpose of that, applied to `v`. It gets
+    the arguments after the input, without the bias, and is itself differentiable.
+    """
+
+    product: Callable[..., Tensor]
+    # The positions of the bias, and of a floating-point weight that is trained, among the operator's arguments.
+    bias: int | None = None
+    weight: int | None = None
+
+    def is_needed(self, args: Sequence[Any]) -> bool:
+        if has_tangents():
+            return True
+        inputs = (args[position] for position in (0, self.bias, self.weight) if position is not None)
+        return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)
+
+
+def bias_gradient(grad: Tensor, dtype: torch.dtype) -> Tensor:
+    return _rows(grad).sum(0, dtype=torch.promote_types(dtype, grad.dtype))
+
+
+def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
+    with without_autocast(grad):  # torch.compile runs a backward under its forward's autocast
+        return _rows(grad).T @ _rows(x)
+
+
+def _rows(tensor: Tensor) -> Tensor:
+    return tensor.unsqueeze(0).flatten(0, -2)
+
+
+def _keep(ctx: Any, derivative: Derivative, args: Sequence[Any], y: Tensor, forward_too: bool) -> None:
+    ctx.derivative, ctx.args, ctx.saved, ctx.versions = derivative, [*args], [], []
+    ctx.set_materialize_grads(False)
+    ctx.y_form, trained = (y.shape, y.dtype), derivative.weight
+    if trained is None or not (forward_too or args[trained].requires_grad):
+        ctx.args[0] = None
+    if derivative.bias is not None and (bias := args[derivative.bias]) is not None:
+        ctx.args[derivative.bias], ctx.bias_form = None, (bias.shape, bias.dtype)
+    # Saving is how activation checkpointing comes to see a weight. But `save_on_cpu` would copy it to the host in vain,
+    # and torch refuses to save what was made in inference mode, so those weights are only held.
+    offloading, tensors = saves_on_cpu(), []
+    for position, tensor in enumerate(ctx.args):
+        if not isinstance(tensor, Tensor) or (position and tensor.is_inference()):
+            continue
+        if offloading and position and not tensor.requires_grad:
+            ctx.versions.append((tensor, version_of(tensor)))
+        else:
+            ctx.args[position] = None
+            ctx.saved.append(position)
+            tensors.append(tensor)
+    ctx.save_for_backward(*tensors)
+    if forward_too:
+        ctx.save_for_forward(*tensors)
+
+
+def _kept(ctx: Any) -> list[Any]:
+    if any(version_of(tensor) != version for tensor, version in ctx.versions):
+        raise RuntimeError("A quantized weight that is needed for a gradient has been modified by an inplace operation")
+    args = [*ctx.args]
+    for position, tensor in zip(ctx.saved, ctx.saved_tensors, strict=True):
+        args[position] = tensor
+    return args
+
+
+class _Rules(torch.autograd.Function):
+    """Takes the function that computes the operator, its derivative, and then its arguments."""
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        (product, bias, weight), needs = ctx.derivative, ctx.needs_input_grad[2:]
+        grads: list[Tensor | None] = [None] * len(needs)
+        if grad is None:
+            return None, None, *grads
+        x, *args = _kept(ctx)
+        if needs[0]:
+            grads[0] = product(grad, True, *args)
+        if bias is not None and needs[bias]:
+            shape, dtype = ctx.bias_form
+            grads[bias] = bias_gradient(grad, dtype).view(shape)
+        if weight is not None and needs[weight]:
+            grads[weight] = weight_gradient(grad, x)
+        return None, None, *grads
+
+    @staticmethod
+    def jvp(ctx: Any, *all_tangents: Any) -> Tensor:
+        (product, bias, weight), (shape, dtype), tangents = ctx.derivative, ctx.y_form, all_tangents[2:]
+        x, *args = _kept(ctx)
+        terms = [] if tangents[0] is None else [product(tangents[0], False, *args)]
+        if bias is not None and tangents[bias] is not None:
+            terms.append(tangents[bias].reshape(-1).to(dtype).expand(shape).clone())
+        if weight is not None and tangents[weight] is not None:
+            with without_autocast(x):
+                terms.append(x @ tangents[weight].to(dtype).T)
+        if not terms:
+            raise NotImplementedError("A quantized weight and its scales have no derivative; give them no tangent")
+        total: Tensor = sum(terms[1:], terms[0])
+        return total
+
+
+class Differentiable(_Rules):
+    """The form that torch applies quickest."""
+
+    @staticmethod
+    def forward(ctx: Any, run: Callable[..., Tensor], derivative: Derivative, *args: Any) -> Tensor:
+        y = run(*args)
+        _keep(ctx, derivative, args, y, has_tangents())
+        return y
+
+
+class Transformable(_Rules):
+    """The form that `torch.func` needs."""
+
+    @staticmethod
+    def forward(operator: Any, derivative: Derivative, *args: Any) -> Tensor:
+        y: Tensor = operator.registered(*args)
+        return y
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        _keep(ctx, inputs[1], inputs[2:], output, True)
+
+    @staticmethod
+    def vmap(info: Any, dims: tuple[Any, ...], operator: Any, derivative: Derivative, *args: Any) -> tuple[Tensor, int]:
+        batched: tuple[Tensor, int] = operator.batched(info, dims[2:], *args)
+        return batched

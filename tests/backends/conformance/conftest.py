@@ -1,0 +1,30 @@
+"""Every test here runs on every backend that is present, through the public functions."""
+
+import pytest
+import torch
+
+from bnb_core.backends import open_backend, using
+
+SERVED = [
+    pytest.param(("reference", "cpu"), id="reference"),
+    pytest.param(("reference", "cuda"), id="reference-on-gpu", marks=pytest.mark.gpu),
+    pytest.param(("cuda", "cuda"), id="cuda", marks=pytest.mark.gpu),
+]
+
+
+@pytest.fixture(params=SERVED)
+def served(request):
+    return request.param
+
+
+@pytest.fixture
+def backend(served):
+    name, device = served
+    with using(open_backend(name, torch.empty(0, device=device).device), device) as backend:
+        assert backend.name == name
+        yield backend
+
+
+@pytest.fixture
+def device(served, backend):
+    return served[1]
