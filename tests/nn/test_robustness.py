@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from bnb_core import nn
-from bnb_core._torch import versions as torch_versions
+from bnb_core._torch import private
 
 LAYERS = [
     pytest.param(lambda: nn.LinearNF4(192, 24, bias=False), id="4-bit"),
@@ -84,7 +84,7 @@ def test_every_torch_compiles_a_model_that_holds_one(build):
 
 @pytest.mark.parametrize("build", LAYERS)
 def test_layers_need_no_private_constructor(build, monkeypatch):
-    monkeypatch.setattr(torch_versions, "Tensor", object)
+    monkeypatch.setattr(private, "Tensor", object)
     layer = build().to("cpu")
     assert layer.weight.is_leaf
     assert layer(input_for(layer, "cpu")).isfinite().all()
