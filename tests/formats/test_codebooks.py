@@ -73,3 +73,10 @@ def test_first_use_of_a_book_can_be_captured(gpu, monkeypatch):
     assert torch.equal(codebooks.shared_book("signed", device).cpu(), create_dynamic_map())
     graph.replay()
     assert torch.equal(captured.cpu(), create_dynamic_map())
+
+
+@pytest.mark.parametrize("bits", range(2, 9))
+def test_a_signed_book_takes_as_many_decades_as_its_bits_allow(bits):
+    book = create_dynamic_map(True, bits, bits)
+    assert (len(book), len(book.unique())) == (256, 2**bits)
+    assert torch.equal(book, create_dynamic_map(True, bits - 1, bits))

@@ -110,3 +110,13 @@ def test_damaged_states_never_reach_a_kernel(quantized, device, use, name, chang
     x = torch.randn(128, device=device)
     with pytest.raises(error, match=message):
         F.dequantize_4bit(packed, state) if use == "dequantize" else F.matmul_4bit(x, packed, state)
+
+
+@pytest.mark.parametrize("quant_type", ["nf4", "fp4"])
+def test_a_saved_codebook_must_be_its_types_own(quant_type):
+    saved = F.quantize_4bit(torch.randn(4, 64), quant_type=quant_type)[1].as_dict(packed=True)
+    values = saved["quant_map"]
+    assert F.QuantState.from_dict({**saved, "quant_map": values.bfloat16().float()}, "cpu").quant_type == quant_type
+    for other in 2 * values, values.flip(0), values[:8]:
+        with pytest.raises(ValueError, match=f"does not hold the 16 values of {quant_type}"):
+            F.QuantState.from_dict({**saved, "quant_map": other}, "cpu")

@@ -3,9 +3,12 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack, _len_torch_function_stack
 from torch.autograd import forward_ad
+from torch.nn import Parameter
 from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import _disable_current_modes
 
 below_autograd = torch._C._AutoDispatchBelowAutograd
 
@@ -18,6 +21,15 @@ def is_watched() -> bool:
         # `torch.set_default_device` is a mode too, and a common one, but it looks only at factory functions.
         return not all(type(torch._C._get_function_stack_at(at)) is DeviceContext for at in range(modes))
     return _is_tracing()
+
+
+def traceable(value: Any) -> Any:
+    """A quantized parameter as a plain tensor, since `make_fx` refuses other classes. Anything else as it is."""
+    kind = type(value)
+    if kind is Parameter or not issubclass(kind, Parameter) or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return value
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        return value.view_as(value)
 
 
 def has_tangents() -> bool:
@@ -47,6 +59,6 @@ def arguments_of(operator: Any) -> list[Any]:
     return list(operator._schema.arguments)
 
 
-def version_of(tensor: torch.Tensor) -> int:
+def version_of(tensor: Tensor) -> int:
     """A number that every change in place raises."""
     return tensor._version

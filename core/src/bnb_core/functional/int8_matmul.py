@@ -18,7 +18,7 @@ def _quantized_weight(B: Tensor, state: MatmulLtState) -> Weight8:
     """The codes and scales that stand for `B`."""
     codes, scales = state.CB, state.SCB
     if B.is_floating_point() and (state.has_fp16_weights or codes is None or scales is None):
-        codes, scales, _ = int8_vectorwise_quant(B.detach(), 0.0)
+        codes, scales, _ = int8_vectorwise_quant(B, 0.0)
         if not needs_dispatcher(B):  # what a tracer or a transform makes must not outlive it
             state.CB, state.SCB = codes, scales
     elif scales is None and (scales := getattr(B, "SCB", None)) is None:

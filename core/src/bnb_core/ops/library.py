@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from .._torch.dispatch import arguments_of, below_autograd, is_transformed, is_watched
+from .._torch.dispatch import arguments_of, below_autograd, is_transformed, is_watched, traceable
 from .checks import check_memory, check_out
 from .flops import count_as_product
 from .gradients import Derivative, Differentiable, Transformable
@@ -78,6 +78,7 @@ class _Registered:
         derivative = self._operator.derivative
         if not needs_dispatcher(args[self._first], *args):
             return self._apply(self._compute, args)
+        args = tuple(map(traceable, args))
         if derivative and is_transformed():  # torch.func cannot see a gradient that lies behind the dispatcher
             return Transformable.apply(self, derivative, *args, *self._defaults[len(args) :])  # type: ignore[no-untyped-call]
         return self.registered(*args)
