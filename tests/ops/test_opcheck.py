@@ -32,6 +32,7 @@ def arguments(name, device):
     indices, bias = torch.tensor([3, 1], device=device), w[:, 0]
     return {
         "quantize_4bit": (w.t(), 64, "fp4", torch.int8),
+        "search_4bit": (w.t(), 64, "nf4", torch.int8),
         "dequantize_4bit": (packed, state.absmax, 64, "nf4", [8, 64], torch.float16),
         "quantize_blockwise": (w.t(), blockwise.code, 64),
         "dequantize_blockwise": (codes, blockwise.absmax, blockwise.code, 64, torch.bfloat16),

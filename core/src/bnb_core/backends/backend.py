@@ -46,8 +46,8 @@ class Backend:
     # Blocks
 
     def quantize_4bit(self, x: Tensor, form: Form4) -> Weight4:
-        """The codes are a uint8 vector, and the scales are plain."""
-        packed, absmax = four_bit.quantize_4bit(x, form.blocksize, form.quant_type)
+        """The codes are a uint8 vector, and the scales are plain. An override must heed `form.search`."""
+        packed, absmax = four_bit.quantize_4bit(x, form.blocksize, form.quant_type, form.search)
         return Weight4(packed, Scales(form.blocksize, absmax), x.shape, form.quant_type)
 
     def dequantize_4bit(self, weight: Weight4, out: Tensor) -> None:

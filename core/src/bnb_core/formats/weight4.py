@@ -14,10 +14,11 @@ from .sizes import ceil_div
 
 
 class Form4(NamedTuple):
-    """How a tensor is to be quantized."""
+    """How a tensor is to be quantized. With `search`, scales are chosen as in `scale_search`, and may be negative."""
 
     quant_type: str
     blocksize: int
+    search: bool = False
 
 
 class Weight4(NamedTuple):

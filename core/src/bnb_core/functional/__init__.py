@@ -13,6 +13,7 @@ from .four_bit import dequantize_nf4 as dequantize_nf4
 from .four_bit import quantize_4bit as quantize_4bit
 from .four_bit import quantize_fp4 as quantize_fp4
 from .four_bit import quantize_nf4 as quantize_nf4
+from .four_bit import search_4bit as search_4bit
 from .grouped import grouped_matmul_4bit as grouped_matmul_4bit
 from .int8 import int8_double_quant as int8_double_quant
 from .int8 import int8_linear_matmul as int8_linear_matmul

@@ -37,6 +37,23 @@ def quantize_4bit(
     return packed, state
 
 
+def search_4bit(
+    A: Tensor,
+    *,
+    blocksize: int = DEFAULT_BLOCKSIZE,
+    compress_statistics: bool = False,
+    quant_type: str = "nf4",
+    quant_storage: torch.dtype = torch.uint8,
+) -> tuple[Tensor, QuantState]:
+    """`quantize_4bit` with less error, in the same format: each block gets the best of 16 scales, of either sign."""
+    blocksize = whole_blocksize(blocksize)
+    packed, scales = ops.search_4bit(A.detach(), blocksize, quant_type, quant_storage)
+    state = QuantState(scales, A.shape, shared_book(quant_type, packed.device), blocksize, quant_type, A.dtype)
+    if compress_statistics:
+        nest(state, NESTED_BLOCKSIZE)
+    return packed, state
+
+
 def dequantize_4bit(
     A: Tensor,
     quant_state: QuantState | None = None,

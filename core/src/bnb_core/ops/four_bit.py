@@ -40,8 +40,19 @@ def _fake_quantize(A: Tensor, blocksize: int, quant_type: str, quant_storage: to
     _fake_quantize,
 )
 def quantize_4bit(A: Tensor, blocksize: int, quant_type: str, quant_storage: torch.dtype) -> tuple[Tensor, Tensor]:
-    check_quantize(A, blocksize, quant_type, quant_storage)
-    packed, scales, *_ = backend_for(A).quantize_4bit(A.contiguous(), Form4(quant_type, blocksize))
+    return _quantize(A, Form4(quant_type, blocksize), quant_storage)
+
+
+@operator(
+    "search_4bit(Tensor A, int blocksize, str quant_type, ScalarType quant_storage) -> (Tensor, Tensor)", _fake_quantize
+)
+def search_4bit(A: Tensor, blocksize: int, quant_type: str, quant_storage: torch.dtype) -> tuple[Tensor, Tensor]:
+    return _quantize(A, Form4(quant_type, blocksize, search=True), quant_storage)
+
+
+def _quantize(A: Tensor, form: Form4, quant_storage: torch.dtype) -> tuple[Tensor, Tensor]:
+    check_quantize(A, form.blocksize, form.quant_type, quant_storage)
+    packed, scales, *_ = backend_for(A).quantize_4bit(A.contiguous(), form)
     if quant_storage is not torch.uint8:
         packed = packed.view(quant_storage)
     return packed.unsqueeze(1), scales.absmax

@@ -60,6 +60,8 @@ class CudaBackend(DriverOnly):
         self.plugin = gpu.plugin.name
 
     def quantize_4bit(self, x: Tensor, form: Form4) -> Weight4:
+        if form.search:
+            return super().quantize_4bit(x, form)
         packed, absmax = codec.quantize_4bit(self.gpu, x, form.blocksize, form.quant_type)
         return Weight4(packed, Scales(form.blocksize, absmax), x.shape, form.quant_type)
 

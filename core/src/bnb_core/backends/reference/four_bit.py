@@ -11,14 +11,15 @@ from ...formats.four_bit_types import FOUR_BIT_TYPES
 from ...formats.sizes import ceil_div
 from ...formats.weight4 import Epilogue, Weight4
 from .blocks import normalize, part, rescale, strip_length, strips
+from .scale_search import search_scales
 
 # Up to this many input rows, a CPU spends longer rounding the weight to bfloat16 than it gains in the product.
 _FEW_ROWS = 8
 
 
 @torch.no_grad()
-def quantize_4bit(x: Tensor, blocksize: int, quant_type: str) -> tuple[Tensor, Tensor]:
-    """The packed codes as a uint8 vector, and each block's absmax."""
+def quantize_4bit(x: Tensor, blocksize: int, quant_type: str, search: bool = False) -> tuple[Tensor, Tensor]:
+    """The packed codes as a uint8 vector, and each block's scale, which is its absmax unless `search`."""
     kind = FOUR_BIT_TYPES[quant_type]
     thresholds = torch.tensor(kind.thresholds, dtype=torch.float32, device=x.device)
     code_of_rank = torch.tensor(kind.codes, dtype=torch.uint8, device=x.device)
@@ -26,6 +27,8 @@ def quantize_4bit(x: Tensor, blocksize: int, quant_type: str) -> tuple[Tensor, T
     absmax = x.new_empty(ceil_div(x.numel(), blocksize), dtype=torch.float32)
     for start, stop in strips(x, x.numel()):
         values, largest = normalize(x.view(-1)[start:stop].float(), blocksize)
+        if search:
+            values, largest = search_scales(values, largest, quant_type)
         ranks = torch.bucketize(values.abs() if kind.sign_magnitude else values, thresholds, out_int32=True)
         codes = code_of_rank.index_select(0, ranks)
         if kind.sign_magnitude:
