@@ -7,7 +7,7 @@ from types import ModuleType
 import torch
 
 import harness
-from products import Weights, served_as
+from products import Weights
 
 LARGE = [(14336, 4096), (4096, 14336), (18944, 3584), (28672, 8192)]
 SMALL = [(4096, 4096), (1024, 4096)]
@@ -21,7 +21,6 @@ FORMATS = {
     "plain scales": {"compress_statistics": False},
     "block size 128": {"blocksize": 128},
 }
-RTX_SHARED_BYTES = 99 * 1024
 
 # Microseconds, by candidate and then by shape, for each of ROWS (or of ODD_ROWS).
 Times = dict[str, dict[str, list[float]]]
@@ -38,19 +37,17 @@ def _in_turns(weights: Weights, m: int) -> tuple[float, float]:
 
 
 def _forced_paths(weights: Weights) -> dict[str, list[float]]:
-    from bnb_core.plugins.cuda.table import FAMILIES
-    from bnb_core.plugins.cuda.table.matmul4 import HOPPER, PORTABLE
+    from bnb_core.backends import backend_for, using
 
-    everything, late = frozenset(FAMILIES), {"starts_early": False}
-    rtx = {"shared_per_block": RTX_SHARED_BYTES, "shared_per_multiprocessor": RTX_SHARED_BYTES + 1024}
+    backend = backend_for(weights.dense)
     paths = {
-        "without early start": late,
-        "portable path, 99 KB": {**late, **rtx, "families": everything - {HOPPER}},
-        "path before sm_80": {**late, "families": everything - {HOPPER, PORTABLE}},
+        "without programmatic dependent launch": backend.limited(dependent_launch=False),
+        "portable path, 99 KB": backend.with_route("portable"),
+        "path before sm_80": backend.with_route("general"),
     }
     times = {}
-    for name, attributes in paths.items():
-        with served_as(**attributes):
+    for name, lesser in paths.items():
+        with using(lesser, "cuda"):
             times[name] = [weights.time(m, replays=3) for m in ROWS[:-1]]
     return times
 

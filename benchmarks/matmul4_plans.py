@@ -3,21 +3,20 @@
 import argparse
 import json
 from pathlib import Path
-from unittest import mock
 
 import torch
 
 import bnb_core
 import harness
-from bnb_core.backends.cuda.matmul4 import launch as matmul4
-from bnb_core.backends.cuda.matmul4.cost import estimate
-from bnb_core.backends.cuda.matmul4.plan import Plan, Problem, candidates
-from bnb_core.backends.cuda.runtime.gpu import gpu_for
-from products import Weights, served_as
+from bnb_core.backends import Backend, open_backend, using
+from bnb_core.backends.cuda.matmul4.cost import ranked
+from bnb_core.backends.cuda.matmul4.plan import Problem
+from bnb_core.plugins.cuda.table.matmul4 import HOPPER, PORTABLE
+from products import Weights
 
 
-def time_with(plan: Plan | None, weights: Weights, m: int) -> float:
-    with mock.patch.object(matmul4, "_plan", return_value=plan), served_as():
+def time_with(backend: Backend, weights: Weights, m: int) -> float:
+    with using(backend, "cuda"):
         return weights.time(m, replays=3)
 
 
@@ -28,7 +27,8 @@ def main() -> None:
     parser.add_argument("--plans", type=int, default=24, help="how many to time, in the planner's order")
     parser.add_argument("--save", type=Path, metavar="FILE", help="write every time as JSON, to fit the model to")
     options = parser.parse_args()
-    limits = matmul4.limits_of(gpu_for(torch.empty(0, device="cuda")))
+    backend = open_backend("cuda", torch.device("cuda"))
+    without_plans = backend.limited(without=[HOPPER, PORTABLE])
     rows, saved = [], []
     for shape in options.shapes:
         n, k = map(int, shape.split("x"))
@@ -36,11 +36,10 @@ def main() -> None:
         for m in options.rows:
             torch.cuda.empty_cache()  # the pools of finished graphs, which a capture cannot reclaim
             problem, times = Problem(m, n, k, 64), []
-            plans = sorted(candidates(problem, limits), key=lambda plan: estimate(plan, problem, limits))
-            for plan in plans[: options.plans]:
-                times.append(time_with(plan, weights, m))
+            for plan in ranked(problem, backend.matmul4.limits)[: options.plans]:
+                times.append(time_with(backend.with_plan(plan), weights, m))
                 saved.append({**problem._asdict(), **plan._replace(geometry=None)._asdict(), "time": times[-1]})
-            chosen, otherwise = weights.time(m, replays=3), time_with(None, weights, m)
+            chosen, otherwise = weights.time(m, replays=3), time_with(without_plans, weights, m)
             saved.append({**problem._asdict(), "tiling": None, "time": otherwise})
             best = min(*times, otherwise)
             rows.append(

@@ -1,8 +1,6 @@
 """4-bit products to time, with enough distinct weights that the L2 cache stays cold."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -51,17 +49,3 @@ class Weights:
         wide.dtype = torch.float32
         exact = x.double() @ self.library.functional.dequantize_4bit(packed, wide).double().t()
         return harness.relative_error(self.library.matmul_4bit(x, packed, state), exact)
-
-
-@contextmanager
-def served_as(**attributes: object) -> Iterator[None]:
-    """Let bnb_core see the GPU with other attributes, to force a path. Earlier choices are forgotten."""
-    from bnb_core.backends.cuda.runtime import gpu
-
-    real = gpu.gpu_for(torch.empty(0, device="cuda"))
-    gpu._gpus[0] = copy.copy(real)
-    vars(gpu._gpus[0]).update(attributes)
-    try:
-        yield
-    finally:
-        gpu._gpus[0] = real

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bnb_core.plugins.cuda.support import Target
-from bnb_core.plugins.cuda.table import Family, Kernel, Param
+from bnb_core.plugins.cuda.table import Family, Kernel, Param, Struct
 
 from .errors import BuildError
 
 KERNELS_FOLDER = Path(__file__).parents[1] / "cuda"
 
+# The name under which a family's sources include its structs and constants.
+_TABLE_HEADER = "table.cuh"
 _INCLUDE = re.compile(r'^\s*#\s*include\s+"([^"]+)"', re.MULTILINE)
 
 
@@ -36,7 +38,8 @@ class Unit:
 def units(families: Iterable[Family], targets: Sequence[Target]) -> list[Unit]:
     found = []
     for family in families:
-        includes: dict[str, str] = {}
+        includes = {_TABLE_HEADER: _header(family)}
+        _gather("common/types.cuh", includes)
         _gather(_file_of(family), includes)
         found += [
             Unit(family, target, _source(family, target), includes)
@@ -64,14 +67,30 @@ def _gather(name: str, includes: dict[str, str]) -> None:
         _gather(included, includes)
 
 
+def _header(family: Family) -> str:
+    constants = "".join(f"constexpr int {name} = {value};\n" for name, value in family.constants.items())
+    structs = "".join(map(_definition, family.all_structs))
+    return (
+        f'#pragma once\n#include "common/types.cuh"\nnamespace bnb {{\n{constants}namespace table {{\n{structs}}}\n}}\n'
+    )
+
+
+def _definition(struct: Struct) -> str:
+    fields = "".join(f" {each.type} {each.name}{f'[{each.count}]' if each.count else ''};" for each in struct.fields)
+    return f"{'template <typename T> ' * struct.is_template}struct {struct.name} {{{fields} }};\n"
+
+
 def _source(family: Family, target: Target) -> str:
+    # A struct that the source derives from the table's may add methods, but no fields.
+    passed = {param.struct.name: param.struct for kernel in family.kernels for param in kernel.params if param.struct}
+    checks = "".join(f"static_assert(sizeof({name}) == {struct.size});\n" for name, struct in passed.items())
     entries = "".join(_entry(kernel, target) for kernel in family.kernels)
-    return f'#include "{_file_of(family)}"\nusing namespace bnb;\n{entries}'
+    return f'#include "{_file_of(family)}"\nusing namespace bnb;\n{checks}{entries}'
 
 
 def _entry(kernel: Kernel, target: Target) -> str:
     declarations = ", ".join(_declaration(param, target) for param in kernel.params)
-    arguments = ", ".join(param.name for param in kernel.params)
+    arguments = ", ".join(kernel.arguments)
     return (
         f'extern "C" __global__ void __launch_bounds__({kernel.max_threads}, {kernel.min_blocks}) '
         f"{kernel.name}({declarations}) {{ bnb::{kernel.body}({arguments}); }}\n"

@@ -44,6 +44,16 @@ def test_a_gpu_without_a_plugin_gets_the_reference_with_paging():
     assert (backend.name, backend.can_page, backend_on(CPU).can_page) == ("reference", True, False)
 
 
+def test_a_pin_never_falls_back(monkeypatch):
+    monkeypatch.setenv("BNB_CORE_BACKEND", "cuda")
+    for _ in range(2):
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            with pytest.raises(PluginError, match=r"BNB_CORE_BACKEND=cuda.*No plugin is installed.*pip install"):
+                backend_on(GPU)
+    assert backend_on(CPU).name == "reference"
+
+
 def test_an_unknown_name_is_refused(monkeypatch):
     with pytest.raises(PluginError, match="no backend 'cuda' for cpu"):
         open_backend("cuda", CPU)

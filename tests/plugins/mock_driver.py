@@ -1,13 +1,39 @@
-"""A stand-in for the CUDA driver's library, with its rules about contexts."""
+"""A stand-in for the CUDA driver's library, with its rules about contexts, launches and tensor maps."""
 
 import ctypes
 import struct
 import threading
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from bnb_core.plugins.cuda.table import KERNELS
 
-INVALID_CONTEXT = 201
+INVALID_VALUE, INVALID_CONTEXT = 1, 201
+# The most shared memory of a CTA, in KiB. A multiprocessor has one more.
+SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227}
+MULTIPROCESSORS = 132
+
+
+class Map(NamedTuple):
+    """What this driver keeps in a tensor map."""
+
+    address: int
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+    swizzle: int
+
+    @classmethod
+    def read(cls, data):
+        words = struct.unpack_from("10Q", data)
+        return cls(words[0], words[1:4], words[4:6], words[6:9], words[9])
+
+
+def _decode(param, value):
+    if param.struct:
+        fields = param.struct.unpack(value)
+        return {field.name: _decode(field, fields[field.name]) for field in param.struct.fields}
+    return Map.read(value) if param.type == "TensorMap" else value
 
 
 @dataclass
@@ -17,7 +43,7 @@ class Launch:
     geometry: tuple[int, ...]
     stream: int
     attributes: int
-    arguments: tuple
+    arguments: dict  # by name. A struct is a dict too, and a tensor map a `Map`.
 
 
 class MockDriver:
@@ -29,6 +55,7 @@ class MockDriver:
         self.refusals = {}
         self.images = []
         self.launches = []
+        self.maps_encoded = 0
         self._kernels = []
         self._thread = threading.local()
 
@@ -64,7 +91,11 @@ class MockDriver:
 
     def _cuDeviceGetAttribute(self, out, attribute, device):
         major, minor = divmod(self.capabilities[device], 10)
-        out._obj.value = {75: major, 76: minor}.get(attribute, 1024)
+        shared = self._shared_bytes(device)
+        out._obj.value = {16: MULTIPROCESSORS, 75: major, 76: minor, 81: shared + 1024, 97: shared}.get(attribute, 1024)
+
+    def _shared_bytes(self, device):
+        return SHARED_KIB.get(self.capabilities[device], 64) << 10
 
     def _cuDevicePrimaryCtxRetain(self, out, device):
         out._obj.value = device + 1
@@ -100,6 +131,22 @@ class MockDriver:
     def _cuFuncSetAttribute(self, function, attribute, value):
         pass
 
+    def _cuTensorMapEncodeTiled(self, out, kind, rank, address, sizes, strides, box, steps, interleave, swizzle, *_):
+        if not self.contexts:
+            return INVALID_CONTEXT
+        misaligned = ctypes.addressof(out) % 64 or any(each % 16 for each in (address.value, *strides))
+        if misaligned or not all(sizes) or not all(0 < each <= 256 for each in box):
+            return INVALID_VALUE
+        self.maps_encoded += 1
+        struct.pack_into("10Q", out, 0, address.value, *sizes, *strides, *box, swizzle)
+
+    def _cuTensorMapReplaceAddress(self, out, address):
+        if not self.contexts:
+            return INVALID_CONTEXT
+        if ctypes.addressof(out) % 64 or address.value % 16:
+            return INVALID_VALUE
+        struct.pack_into("Q", out, 0, address.value)
+
     def _cuLaunchKernelEx(self, config, function, parameters, extra):
         *geometry, stream, _, attributes = struct.unpack_from("@7IQQI", config)
         return self._launch(function, geometry, stream, attributes, parameters)
@@ -111,10 +158,13 @@ class MockDriver:
     def _launch(self, function, geometry, stream, attributes, parameters):
         if not self.contexts:
             return INVALID_CONTEXT
-        kernel = self._kernels[function.value - 1]
-        codes = [param.struct_code for param in KERNELS[kernel][1].params]
-        arguments = tuple(
-            struct.unpack(code, ctypes.string_at(address, struct.calcsize(code)))[0]
-            for code, address in zip(codes, parameters, strict=True)
-        )
-        self.launches.append(Launch(kernel, self.contexts[-1], tuple(geometry), stream, attributes, arguments))
+        kernel = KERNELS[self._kernels[function.value - 1]][1]
+        *extents, shared_bytes = geometry
+        too_large = max(extents[1:3]) > 65535 or extents[3] > kernel.max_threads
+        if not all(extents) or too_large or shared_bytes > self._shared_bytes(self.contexts[-1] - 1):
+            return INVALID_VALUE
+        arguments = {}
+        for param, address in zip(kernel.params, parameters, strict=True):
+            (value,) = struct.unpack(param.struct_code, ctypes.string_at(address, struct.calcsize(param.struct_code)))
+            arguments[param.name] = _decode(param, value)
+        self.launches.append(Launch(kernel.name, self.contexts[-1], tuple(geometry), stream, attributes, arguments))

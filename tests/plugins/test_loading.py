@@ -1,5 +1,6 @@
 """From a tensor to a launch, against a mock driver."""
 
+import re
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -15,7 +16,7 @@ from plugins.fakes import image_of
 from plugins.mock_driver import Launch, MockDriver
 
 KERNEL = "quantize_8bit_f32"
-ARGUMENTS = (0x1000, 0x2000, 0x3000, 1 << 33, 6, 0x4000)
+ARGUMENTS = {"codebook": 0x4000, "x": 0x1000, "codes": 0x2000, "absmax": 0x3000, "block_shift": 6, "n": 1 << 33}
 STREAM = 0x7F00_0000_0000
 
 
@@ -32,8 +33,8 @@ def _torch_with_cuda(monkeypatch, site, mock_driver):
     monkeypatch.setattr(launcher, "current_stream", lambda index: STREAM + index)
 
 
-def launch(index=0, **options):
-    gpu_for(on(index)).kernel(KERNEL)((4, 3, 2), 512, 64, *ARGUMENTS, **options)
+def launch(index=0):
+    gpu_for(on(index)).kernel(KERNEL)((4, 3, 2), 512, 64, **ARGUMENTS)
 
 
 def test_gpu_without_a_plugin_warns_once(mock_driver):
@@ -65,7 +66,7 @@ def test_each_gpu_gets_the_plugin_that_it_can_run(install, mock_driver):
     install("12.8")
     mock_driver.capabilities = [90, 61]
     found = [gpu_for(on(index)) for index in range(2)]
-    assert [(each.plugin.name, each.starts_early) for each in found] == [("cu128", True), ("cu126", False)]
+    assert [(each.plugin.name, each.has_dependent_launch) for each in found] == [("cu128", True), ("cu126", False)]
 
 
 def test_family_loads_once_on_first_use(install, mock_driver):
@@ -78,23 +79,38 @@ def test_family_loads_once_on_first_use(install, mock_driver):
     assert mock_driver.images == [image_of("quantize", "sm_90a")]
 
 
-@pytest.mark.parametrize("early", [False, True])
-def test_launch_from_a_thread_without_a_context(install, mock_driver, early):
+def test_launch_from_a_thread_without_a_context(install, mock_driver):
     install("12.8")
-    launch(early=early)
-    assert mock_driver.launches == [Launch(KERNEL, 1, (4, 3, 2, 512, 1, 1, 64), STREAM, early, ARGUMENTS)]
+    launch()
+    assert mock_driver.launches == [Launch(KERNEL, 1, (4, 3, 2, 512, 1, 1, 64), STREAM, False, ARGUMENTS)]
     assert mock_driver.contexts == [1]
 
 
-@pytest.mark.parametrize("late", [(), (0,), (1, 3), (4,), (0, 1, 2, 3, 4, 5)], ids=str)
-def test_a_bound_launch_equals_a_plain_one_on_the_stream_of_its_time(install, mock_driver, monkeypatch, late):
+@pytest.mark.parametrize("dependent", [False, True])
+@pytest.mark.parametrize("late", ["", "x", "codes n", "block_shift", "n block_shift x", " ".join(ARGUMENTS)])
+def test_a_bound_launch_takes_its_open_arguments_as_written(install, mock_driver, monkeypatch, late, dependent):
     install("12.8")
-    known = [... if position in late else value for position, value in enumerate(ARGUMENTS)]
-    bound = gpu_for(on(0)).kernel(KERNEL).bind((4, 3, 2), 512, 64, *known, early=True)
+    kernel, values = gpu_for(on(0)).kernel(KERNEL), [ARGUMENTS[name] for name in late.split()]
+    arguments = dict.fromkeys(late.split(), ...)
+    arguments |= {name: value for name, value in ARGUMENTS.items() if name not in arguments}
+    bound = kernel.bind((4, 3, 2), 512, 64, dependent, **arguments)
     monkeypatch.setattr(launcher, "current_stream", lambda index: 2 * STREAM)
-    launch(early=True)
-    bound(*(ARGUMENTS[position] for position in late))
-    assert mock_driver.launches == [Launch(KERNEL, 1, (4, 3, 2, 512, 1, 1, 64), 2 * STREAM, True, ARGUMENTS)] * 2
+    bound(*values)
+    kernel.bind_open(512, 64, dependent, **arguments)((5, 6, 7), 3 * STREAM, *values)
+    assert mock_driver.launches == [
+        Launch(KERNEL, 1, (4, 3, 2, 512, 1, 1, 64), 2 * STREAM, dependent, ARGUMENTS),
+        Launch(KERNEL, 1, (5, 6, 7, 512, 1, 1, 64), 3 * STREAM, dependent, ARGUMENTS),
+    ]
+
+
+@pytest.mark.parametrize("method", ["__call__", "bind"])
+@pytest.mark.parametrize(("missing", "extra"), [(["n"], []), ([], ["count"]), (["n"], ["count"])])
+def test_wrong_names_are_refused(install, mock_driver, method, missing, extra):
+    install("12.8")
+    arguments = {name: 1 for name in [*ARGUMENTS, *extra] if name not in missing}
+    with pytest.raises(TypeError, match=re.escape(f"{KERNEL} lacks {missing} and has no place for {extra}")):
+        getattr(gpu_for(on(0)).kernel(KERNEL), method)((1, 1, 1), 32, **arguments)
+    assert mock_driver.launches == []
 
 
 def test_launch_on_another_device_leaves_the_current_one(install, mock_driver):

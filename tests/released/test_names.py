@@ -16,6 +16,13 @@ MODULES = [pytest.param(*module, id=module[0]) for release in RELEASES for modul
 _MISSING = object()
 # Parts of the launch machinery, which no manual has described and no package has exported.
 RETIRED = {
+    "bnb_core.cuda.codec": "BOOKS dequantize_4bit scale_arguments",
+    "bnb_core.cuda.gather": "gather_4bit gather_int8",
+    "bnb_core.cuda.int8": "dequantize_rows integer_product prepare_linear product quantize_rows",
+    "bnb_core.cuda.int8_plan": "Launch.bind ProductPlan ProductPlan.may_start_early",
+    "bnb_core.cuda.launcher": "Launcher.bind",
+    "bnb_core.cuda.matmul4": "Product by_gemm prepare",
+    "bnb_core.cuda.matmul4_cost": "beats_gemm choose estimate",
     "bnb_core.ops.prepared": "key_of recall remember",
 }
 
@@ -36,7 +43,7 @@ def test_module(path, names):
     module, broken = importlib.import_module(path), []
     for name, parameters in names.items():
         found = functools.reduce(lambda owner, part: getattr(owner, part, _MISSING), name.split("."), module)
-        if found is _MISSING or (parameters is not None and not accepts(parameters_of(found), parameters)):
+        if found is _MISSING or (parameters is not None and not accepts(parameters_of(found) or [], parameters)):
             broken.append(name)
     assert set(broken) <= set(RETIRED.get(path, "").split())
 

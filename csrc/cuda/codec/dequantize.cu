@@ -1,8 +1,8 @@
-// Expands codes: out[i] = book[code(first + i)] * scale(first + i).
+// Expands codes: out[i] = codebook[code(first + i)] * scale(first + i).
 //
 // Layout   packed  u8[ceil((first + n) / 2)], or codes u8[n]; any alignment
 //          out     T[n], any alignment
-// Launch   256 threads, each with four groups of eight elements; a 1-D grid that covers n.
+// Launch   kThreads threads, each with kTilesInFlight groups of eight elements; a 1-D grid that covers n.
 // Needs    blocksize and `first` are multiples of 8, so a group has one scale and starts on a byte.
 // Ensures  one rounding, from fp32; nothing is written past out[n - 1].
 #include "common/codes.cuh"
@@ -11,13 +11,11 @@
 
 namespace bnb {
 
-constexpr int kThreads = 256;
 constexpr int kTile = 8 * kThreads;
-constexpr int kTilesInFlight = 4;
 
-// `book` is in shared memory. The caller has written it, but has not synchronised.
+// `codebook` is in shared memory. The caller has written it, but has not synchronised.
 template <int kBits, typename T>
-DEVICE void dequantize_blocks(const u8* codes, T* out, i64 first, i64 n, const Scales& scales, const f32* book) {
+DEVICE void dequantize_blocks(const u8* codes, T* out, i64 first, i64 n, const Scales& scales, const f32* codebook) {
   const i64 span = blockIdx.x * i64(kTile * kTilesInFlight);
   const i64 mine = span + 8 * threadIdx.x;
   const f32 offset = scales.offset();
@@ -26,7 +24,7 @@ DEVICE void dequantize_blocks(const u8* codes, T* out, i64 first, i64 n, const S
   const auto decode = [&](const EightCodes<kBits>& group, Scales::Stored stored, f32(&values)[8]) {
     const f32 scale = scales.decode(stored, offset);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) values[i] = book[group[i]] * scale;
+    for (int i = 0; i < 8; ++i) values[i] = codebook[group[i]] * scale;
   };
 
   f32 values[8];
@@ -57,18 +55,20 @@ DEVICE void dequantize_blocks(const u8* codes, T* out, i64 first, i64 n, const S
 }
 
 template <typename T>
-DEVICE void dequantize_4bit(const u8* packed, T* out, i64 first, i64 n, SCALE_PARAMS, const Array<f32, 16>& book) {
+DEVICE void dequantize_4bit(const u8* packed, T* out, i64 first, i64 n, const Scales& scales,
+                            const Array<f32, 16>& codebook) {
   // Sixteen entries lie in sixteen banks, so look-ups never conflict.
-  __shared__ f32 shared_book[16];
-  if (threadIdx.x < 16) shared_book[threadIdx.x] = book[threadIdx.x];
-  dequantize_blocks<4>(packed, out, first, n, Scales{SCALE_ARGS}, shared_book);
+  __shared__ f32 shared_codebook[16];
+  if (threadIdx.x < 16) shared_codebook[threadIdx.x] = codebook[threadIdx.x];
+  dequantize_blocks<4>(packed, out, first, n, scales, shared_codebook);
 }
 
 template <typename T>
-DEVICE void dequantize_8bit(const u8* codes, T* out, i64 n, SCALE_PARAMS, const f32* book) {
-  __shared__ f32 shared_book[kThreads];
-  shared_book[threadIdx.x] = book[threadIdx.x];
-  dequantize_blocks<8>(codes, out, 0, n, Scales{SCALE_ARGS}, shared_book);
+DEVICE void dequantize_8bit(const u8* codes, T* out, i64 n, const Scales& scales, const f32* codebook) {
+  static_assert(kThreads == 256);  // one for each entry
+  __shared__ f32 shared_codebook[kThreads];
+  shared_codebook[threadIdx.x] = codebook[threadIdx.x];
+  dequantize_blocks<8>(codes, out, 0, n, scales, shared_codebook);
 }
 
 }  // namespace bnb

@@ -40,13 +40,12 @@ DEVICE void gather_rows(const u8* rows, i32 wide, i64 count, i64 n, i64 k, bool 
 
 // Blocks cross the ends of rows. Their size is a multiple of 8, so a group still has one scale.
 template <typename T>
-DEVICE void gather_4bit(const u8* rows, i32 wide, i64 count, i64 n, i64 k, const u8* packed, T* out, SCALE_PARAMS,
-                        const Array<f32, 16>& book) {
-  __shared__ f32 shared_book[16];
-  if (threadIdx.x < 16) shared_book[threadIdx.x] = book[threadIdx.x];
+DEVICE void gather_4bit(const u8* rows, i32 wide, i64 count, i64 n, i64 k, const u8* packed, T* out,
+                        const Scales& scales, const Array<f32, 16>& codebook) {
+  __shared__ f32 shared_codebook[16];
+  if (threadIdx.x < 16) shared_codebook[threadIdx.x] = codebook[threadIdx.x];
   __syncthreads();
 
-  const Scales scales{SCALE_ARGS};
   const f32 offset = scales.offset();
   const auto scale_at = [&](i64 at) { return scales.decode(scales.fetch(at >> scales.block_shift), offset); };
   const auto eight = [&](i64, i64 at, f32(&values)[8]) {
@@ -54,9 +53,11 @@ DEVICE void gather_4bit(const u8* rows, i32 wide, i64 count, i64 n, i64 k, const
     group.load(packed + (at >> 1));
     const f32 scale = scale_at(at);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) values[i] = shared_book[group[i]] * scale;
+    for (int i = 0; i < 8; ++i) values[i] = shared_codebook[group[i]] * scale;
   };
-  const auto one = [&](i64, i64 at) { return shared_book[packed[at >> 1] >> (at & 1 ? 0 : 4) & 15] * scale_at(at); };
+  const auto one = [&](i64, i64 at) {
+    return shared_codebook[packed[at >> 1] >> (at & 1 ? 0 : 4) & 15] * scale_at(at);
+  };
   gather_rows(rows, wide, count, n, k, is_aligned(packed, 4), out, eight, one);
 }
 

@@ -3,12 +3,11 @@
 
 #include "common/nearest.cuh"
 #include "common/vector.cuh"
+#include "table.cuh"
 
 namespace bnb {
 
-constexpr int kThreads = 512;
 constexpr int kTile = 8 * kThreads;  // holds whole blocks of every size
-constexpr int kTilesInFlight = 4;
 
 // The largest magnitude, as `magnitude_bits`.
 DEVICE u32 largest_of(const f32 (&x)[8]) {

@@ -1,4 +1,4 @@
-// Finds the nearest entry of a sorted 256-entry code book by one table read and one addition.
+// Finds the nearest entry of a sorted 256-entry code codebook by one table read and one addition.
 #pragma once
 
 #include "common/types.cuh"
@@ -35,9 +35,10 @@ DEVICE i32 ordered(f32 x) {
   return bits ^ (bits >> 31 & 0x7fffffff);
 }
 
-// The lowest `ordered` value that is nearer to book[upper] than to book[upper - 1]. A tie goes to the even index.
-DEVICE i32 boundary(const f32* book, int upper) {
-  return ordered(__fmaf_rn(__fadd_rn(book[upper - 1], book[upper]), 0.5f, 0.f)) + (upper & 1);
+// The lowest `ordered` value that is nearer to codebook[upper] than to codebook[upper - 1]. A tie goes to the even
+// index.
+DEVICE i32 boundary(const f32* codebook, int upper) {
+  return ordered(__fmaf_rn(__fadd_rn(codebook[upper - 1], codebook[upper]), 0.5f, 0.f)) + (upper & 1);
 }
 
 // How many of boundaries[1..255], which ascend, are at most `key`.
@@ -52,7 +53,7 @@ DEVICE u32 search(const i32* boundaries, i32 key) {
 // leading bits; magnitudes below 2^kLowest count as 2^kLowest. Its entry is the code of its lowest
 // value, shifted up, plus what carries into the next code at the bucket's boundary.
 //
-// This is exact when no bucket holds two boundaries. The signed dynamic book needs 6 bits, the unsigned one 7.
+// This is exact when no bucket holds two boundaries. The signed dynamic codebook needs 6 bits, the unsigned one 7.
 template <int kMantissa, bool kSigned, int kLowest = -23>
 struct BucketTable {
   static constexpr int kShift = 23 - kMantissa;

@@ -2,23 +2,11 @@
 #pragma once
 
 #include "ptx/ptx.cuh"
-
-// The parameters that the kernel table calls SCALES, and the `Scales` they make.
-#define SCALE_PARAMS                                                                                         \
-  const f32 *absmax, const u8 *scale_codes, const f32 *scale_book, const f32 *scale_offset, i32 block_shift, \
-      i32 group_shift
-#define SCALE_ARGS absmax, scale_codes, scale_book, scale_offset, block_shift, group_shift
+#include "table.cuh"
 
 namespace bnb {
 
-struct Scales {
-  const f32* absmax;
-  const u8* codes;  // null when plain
-  const f32* book;
-  const f32* offset_pointer;
-  i32 block_shift;
-  i32 group_shift;  // 0 when plain
-
+struct Scales : table::Scales {
   // What memory holds for one block. Fetching and decoding are apart so that work can hide the latency.
   struct Stored {
     f32 absmax;
@@ -47,7 +35,7 @@ struct Scales {
   static DEVICE f32 combine(f32 entry, f32 absmax, f32 offset) { return __fadd_rn(__fmul_rn(entry, absmax), offset); }
 
   DEVICE f32 decode(Stored stored, f32 offset) const {
-    return codes ? combine(book[stored.code], stored.absmax, offset) : stored.absmax;
+    return codes ? combine(codebook[stored.code], stored.absmax, offset) : stored.absmax;
   }
 };
 

@@ -4,7 +4,7 @@
 
 namespace bnb {
 
-constexpr int kTokens = 8, kRows = 4, kWarps = 8;
+static_assert(kTokens * kRows == kWarp);  // a lane ends with one sum
 
 DEVICE i32 add_dot(i32 sum, u32 a, u32 b) {
 #if __CUDA_ARCH__ >= 610
@@ -60,20 +60,20 @@ DEVICE Sum scatter_totals(const i32 (&partial)[kWarp]) {
   return sums[0];
 }
 
-// A warp takes 8 tokens and 4 weight rows, and its lanes share out the columns.
+// A warp takes kTokens tokens and kRows weight rows, and its lanes share out the columns.
 //
-// Launch   256 threads; ceil(m / 8) * ceil(n / 32) CTAs.
+// Launch   kWarps warps; ceil(m / kTokens) * ceil(n / (kWarps * kRows)) CTAs.
 // Needs    k < 2^22, so that a lane's sums fit in 32 bits.
 template <typename T>
-DEVICE void int8_general(PRODUCT_PARAMS) {
-  const Product<T> p{PRODUCT_ARGS};
+DEVICE void int8_general(const Product<T>& p) {
+  const i32 m = p.m, n = p.n, k = p.k;
   const int lane = threadIdx.x % kWarp;
   const i32 token_groups = (m + kTokens - 1) / kTokens;
   const i32 first_token = blockIdx.x % token_groups * kTokens;
   const i32 first_row = (blockIdx.x / token_groups * kWarps + threadIdx.x / kWarp) * kRows;
 
   i32 sums[kTokens * kRows] = {};
-  if (k % 16 == 0 && is_aligned(codes, 16) && is_aligned(weight, 16)) {
+  if (k % 16 == 0 && is_aligned(p.codes, 16) && is_aligned(p.weight.codes, 16)) {
     sweep<uint4>(p, first_token, first_row, sums);
   } else {
     sweep<i8>(p, first_token, first_row, sums);
@@ -89,7 +89,7 @@ DEVICE void int8_general(PRODUCT_PARAMS) {
       const i32 column = p.outlier_column(index, count);
       sum += widen(p.input_at(token, column)) * p.weight_at(row, column);
     }
-    result = narrow<T>(sum * p.row_factor(row) + p.row_bias(row));
+    result = narrow<T>(sum * p.row_factor(row) + p.bias_from(p.stored_bias(row)));
   } else {
     result = scatter_totals<i32>(sums);
   }

@@ -34,21 +34,20 @@ DEVICE void multiply_step(Sum (&sums)[kTokenTiles][kRowTiles][4], u32 stage, int
   }
 }
 
-// Launch   256 threads; a CTA for each tile of 128 by 128; three stages of shared memory.
+// Launch   kTileWarps warps; a CTA for each tile of 128 by 128; kStages stages of shared memory.
 // Needs    k % 16 == 0, k < 2^17; `codes` and `weight` 16-byte aligned.
 template <typename T>
-DEVICE void int8_mma(PRODUCT_PARAMS) {
+DEVICE void int8_mma(const Product<T>& p) {
   using Part = Tile<T, 2, 8>;
-  constexpr int kStages = 3;
   __shared__ __align__(16) float2 rows[Part::kWidth];
-  const Product<T> p{PRODUCT_ARGS};
+  const i32 m = p.m, n = p.n, k = p.k;
   const Part tile(p, blockIdx.x);
   u8* const memory = first_stage();
   const auto stage = [&](int step) { return shared_address(memory) + step % kStages * Part::kStageBytes; };
   const auto fetch = [&](int step) {
     if (step * kTileDepth < k) {
-      fetch_rows(stage(step), codes, tile.first_token, m, step * kTileDepth, k);
-      fetch_rows(stage(step) + kTileTokens * kTileDepth, weight, tile.first_row, n, step * kTileDepth, k);
+      fetch_rows(stage(step), p.codes, tile.first_token, m, step * kTileDepth, k);
+      fetch_rows(stage(step) + kTileTokens * kTileDepth, p.weight.codes, tile.first_row, n, step * kTileDepth, k);
     }
     commit_copies();
   };
@@ -59,7 +58,7 @@ DEVICE void int8_mma(PRODUCT_PARAMS) {
   for (int step = 0; step < kStages - 1; ++step) fetch(step);
   const i32 count = p.outlier_count();
   const typename Part::Factors factors = tile.read_factors();
-  if (threadIdx.x < Part::kWidth) rows[threadIdx.x] = factors.row;
+  if (threadIdx.x < Part::kWidth) rows[threadIdx.x] = tile.factor_and_bias(factors);
 
   i32 sums[2][8][4] = {};
 #pragma unroll 1

@@ -1,53 +1,39 @@
 // What all kernels of the LLM.int8 product share. For token t and weight row r,
 //
 //   out[t, r] = (codes[t] . weight[r] * row_scales[t] / 127 + sum over outlier columns c of x[t, c] * weight[r, c])
-//               * weight_scales[r] / 127 + bias[r],
+//               * weight.scales[r] / 127 + weight.bias[r],
 //
 // summed in a fixed order and rounded once. For T = i32 it is just codes[t] . weight[r].
 //
 // Layout   codes i8[m, k]; row_scales f32[m]; x T[m, k]
 //          outliers  a count and then that many columns, or null, in which case `x` is not read
-//          weight i8[n, k]; weight_scales f32[n]; bias T[n] or null; out T[m, n]
+//          weight: codes i8[n, k], scales f32[n] and a bias of n values; out T[m, n]
 #pragma once
 
-#include "common/types.cuh"
-
-// The parameters of every product in the kernel table, and the `Product` they make.
-#define PRODUCT_PARAMS                                                                                                 \
-  const i8 *codes, const f32 *row_scales, const T *x, const i32 *outliers, const i8 *weight, const f32 *weight_scales, \
-      const T *bias, T *out, i32 m, i32 n, i32 k
-#define PRODUCT_ARGS codes, row_scales, x, outliers, weight, weight_scales, bias, out, m, n, k
+#include "common/bias.cuh"
 
 namespace bnb {
+
+using table::Weight;
 
 template <typename T>
 constexpr bool kScaled = !kSame<T, i32>;
 
 // Its readers clamp tokens and rows to the last one, so that a tile may overhang.
 template <typename T>
-struct Product {
-  const i8* codes;
-  const f32* row_scales;
-  const T* x;
-  const i32* outliers;
-  const i8* weight;
-  const f32* weight_scales;
-  const T* bias;
-  T* out;
-  i32 m, n, k;
+struct Product : table::Product<T> {
+  using Fields = table::Product<T>;
+  using Fields::codes, Fields::row_scales, Fields::x, Fields::outliers, Fields::weight, Fields::out;
+  using Fields::m, Fields::n, Fields::k;
 
   DEVICE const i8* codes_of(i32 token) const { return codes + i64(min(token, m - 1)) * k; }
-  DEVICE const i8* weights_of(i32 row) const { return weight + i64(min(row, n - 1)) * k; }
+  DEVICE const i8* weights_of(i32 row) const { return weight.codes + i64(min(row, n - 1)) * k; }
   DEVICE T* output(i32 token, i32 row) const { return out + i64(token) * n + row; }
 
   DEVICE f32 token_factor(i32 token) const { return kScaled<T> ? row_scales[min(token, m - 1)] * (1.f / 127) : 0.f; }
-  DEVICE f32 row_factor(i32 row) const { return kScaled<T> ? weight_scales[min(row, n - 1)] * (1.f / 127) : 0.f; }
-  DEVICE f32 row_bias(i32 row) const {
-    if constexpr (kScaled<T>) {
-      if (bias) return widen(bias[min(row, n - 1)]);
-    }
-    return 0.f;
-  }
+  DEVICE f32 row_factor(i32 row) const { return kScaled<T> ? weight.scales[min(row, n - 1)] * (1.f / 127) : 0.f; }
+  DEVICE u32 stored_bias(i32 row) const { return kScaled<T> ? fetch_bias<T>(weight.bias, min(row, n - 1)) : 0; }
+  DEVICE f32 bias_from(u32 stored) const { return decode_bias<T>(weight.bias, stored); }
 
   DEVICE i32 outlier_count() const { return kScaled<T> && outliers ? outliers[0] : 0; }
   // Past the end of the list comes column -1, which is zero in both operands.

@@ -5,7 +5,7 @@
 
 namespace bnb {
 
-constexpr int kLoads = 2, kStep = 64 * kLoads;
+constexpr int kLoads = kStep / 64;
 
 // Moves along `kCount` rows. Four lanes read 64 consecutive bytes at a time, with zeros past the end of a row.
 template <int kCount>
@@ -65,20 +65,20 @@ DEVICE void for_each_sum(u32* slots, Visit visit) {
   }
 }
 
-// A CTA takes `kTokens` tokens and kRows = max(16, kTokens) weight rows, and its warps take turns at 128 columns.
+// A CTA takes `kTokens` tokens and kRows = max(16, kTokens) weight rows, and its warps take turns at kStep columns.
 // Weights go straight from memory into operand A. A dot product ignores the order of its terms,
 // so each lane simply reads 16 consecutive bytes of both operands.
 //
 // Launch   whole warps; ceil(m / kTokens) * ceil(n / kRows) CTAs;
-//          4 * kTokens * (kRows + 4) bytes of shared memory a warp.
+//          4 * kTokens * (kRows + kPadding) bytes of shared memory a warp.
 // Needs    k % 16 == 0, k < 2^17; `codes` and `weight` 16-byte aligned.
-//          It starts on the weights without waiting, so it may be launched early only after `int8_quantize`.
+//          It starts on the weights without waiting, so a programmatic dependent launch must follow `int8_quantize`.
 template <typename T, int kTokens>
-DEVICE void int8_stream(PRODUCT_PARAMS) {
+DEVICE void int8_stream(const Product<T>& p) {
   constexpr int kRowTiles = kTokens > 16 ? 2 : 1, kRows = 16 * kRowTiles, kTokenTiles = kTokens / 8;
-  constexpr int kPitch = kRows + 4;  // spreads a warp's partial sums over all banks
+  constexpr int kPitch = kRows + kPadding;  // spreads a warp's partial sums over all banks
   extern __shared__ u32 partial_sums[];
-  const Product<T> p{PRODUCT_ARGS};
+  const i32 m = p.m, n = p.n, k = p.k;
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp;
   const int group = lane / 4, member = lane % 4;
   const i32 token_groups = (m + kTokens - 1) / kTokens;
@@ -120,7 +120,8 @@ DEVICE void int8_stream(PRODUCT_PARAMS) {
 
   // What the end needs is read now, so that the main loop hides its latency.
   const i32 own_row = first_row + lane % kRows;
-  const f32 row_factor = p.row_factor(own_row), row_bias = p.row_bias(own_row);
+  const f32 row_factor = p.row_factor(own_row);
+  const u32 stored_bias = p.stored_bias(own_row);
   const f32 token_factor = p.token_factor(first_token + lane % kTokens);
 
   i32 sums[kRowTiles][kTokenTiles][4] = {};
@@ -166,7 +167,7 @@ DEVICE void int8_stream(PRODUCT_PARAMS) {
       value += __uint_as_float(bits);
     }
     if constexpr (kScaled<T>) {
-      *p.output(first_token + token, own_row) = narrow<T>(value * row_factor + row_bias);
+      *p.output(first_token + token, own_row) = narrow<T>(value * row_factor + p.bias_from(stored_bias));
     } else {
       *p.output(first_token + token, own_row) = i32(integer);
     }

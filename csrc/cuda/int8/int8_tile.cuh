@@ -11,14 +11,14 @@
 
 namespace bnb {
 
-constexpr int kTileTokens = 128, kTileDepth = 128, kTileWarps = 8;
+static_assert(kTileTokens == 128 && kTileDepth == 128 && kTileWarps == 8);  // as the instructions and swizzles assume
 
 DEVICE u32 swizzled(int row, int chunk) { return row * kTileDepth + (chunk ^ row % 8) * 16; }
 
-// The launch must allow 1024 bytes for the alignment.
+// The launch must allow kStageAlignment more bytes.
 DEVICE u8* first_stage() {
   extern __shared__ u8 unaligned[];
-  return unaligned + (-shared_address(unaligned) & 1023);
+  return unaligned + (-shared_address(unaligned) & (kStageAlignment - 1));
 }
 
 // Lane j of each four receives word j of all four.
@@ -70,7 +70,8 @@ struct Tile {
   // What the sums are scaled by. Each thread reads its part early, so that the main loop hides the latency.
   struct Factors {
     f32 tokens[2 * kTokenTiles];
-    float2 row;  // the factor and bias of weight row threadIdx.x, for `store` to find in shared memory
+    f32 row;  // of weight row threadIdx.x, like the bias
+    u32 stored_bias;
   };
 
   const Product<T>& p;
@@ -97,8 +98,14 @@ struct Tile {
 #pragma unroll
     for (int i = 0; i < 2 * kTokenTiles; ++i) factors.tokens[i] = p.token_factor(own_token(i));
     const i32 row = first_row + threadIdx.x % kWidth;
-    factors.row = make_float2(p.row_factor(row), p.row_bias(row));
+    factors.row = p.row_factor(row);
+    factors.stored_bias = p.stored_bias(row);
     return factors;
+  }
+
+  // What `store` finds in shared memory for this thread's weight row.
+  DEVICE float2 factor_and_bias(const Factors& factors) const {
+    return make_float2(factors.row, p.bias_from(factors.stored_bias));
   }
 
   // For T = i32 the values just carry the bits of the sums.
@@ -124,12 +131,13 @@ struct Tile {
       gather_rows<kBatch>(stage + first * kTileDepth, p.x, first_token + first, p.m, column, p.k);
 #pragma unroll 1
       for (int row = first; row < kWidth; row += kTileTokens) {
-        gather_rows<kBatch>(stage + (kTileTokens + row) * kTileDepth, p.weight, first_row + row, p.n, column, p.k);
+        gather_rows<kBatch>(stage + (kTileTokens + row) * kTileDepth, p.weight.codes, first_row + row, p.n, column,
+                            p.k);
       }
     }
   }
 
-  // `rows` holds every thread's `Factors::row`.
+  // `rows` holds every thread's `factor_and_bias`.
   DEVICE void store(const Sums<f32>& values, const float2* rows) const {
     if (p.n % 8 == 0 && is_aligned(p.out, 16)) {
       store_as<true>(values, rows);

@@ -1,11 +1,11 @@
-// The LLM.int8 product for many tokens, by Hopper's copy engine and warpgroup products. See int8_tile.cuh.
+// The LLM.int8 product for many tokens, by Hopper's TMA and warpgroup products. See int8_tile.cuh.
 #include "int8/int8_tile.cuh"
 #include "int8/int8_wgmma.cuh"
 #include "ptx/tma.cuh"
 
 namespace bnb {
 
-constexpr int kConsumers = kTileWarps * kWarp, kProducers = 128;
+constexpr int kConsumers = kTileWarps * kWarp, kProducers = kThreads - kConsumers;
 
 DEVICE int stages_for(i32 outliers) { return (outliers + kWarp - 1) / kWarp; }
 
@@ -32,11 +32,11 @@ struct Ring {
 // tf32 with zeros up to a multiple of 32 columns. Every tile would otherwise pick them out of memory again.
 //
 // Layout   gathered u32[m + n, capacity], with capacity % 32 == 0
-// Launch   whole warps, one for every 8 rows of the input and then for every 8 of the weight.
+// Launch   whole warps, one for every kGatherRows rows of the input, and then likewise for the weight.
 template <typename T>
 DEVICE void int8_gather(const T* x, const i8* weight, const i32* outliers, u32* gathered, i32 m, i32 n, i32 k,
                         i32 capacity) {
-  constexpr int kRows = 8;
+  constexpr int kRows = kGatherRows;
   admit_next_kernel();
   wait_for_previous_kernel();
   const i32 count = min(outliers[0], capacity), padded_m = (m + kRows - 1) / kRows * kRows;
@@ -58,7 +58,7 @@ DEVICE void int8_gather(const T* x, const i8* weight, const i32* outliers, u32* 
   }
 }
 
-// The matrices that the copy engine reads, as planes of 128 bytes in boxes of 128 rows.
+// The matrices that TMA reads, as planes of 128 bytes in boxes of 128 rows.
 struct Sources {
   const TensorMap &codes, &weight, &gathered;
   i32 capacity;
@@ -147,22 +147,21 @@ DEVICE void consume(const Product<T>& p, Stages ring) {
     f32 values[1][kRowTiles][4];
     Part::scale_by_token(values, sums, factors);
     if (count > 0) multiply_stages(values[0], ring, stages_for(count));
-    if (threadIdx.x < Part::kWidth) rows[turn][threadIdx.x] = factors.row;
+    if (threadIdx.x < Part::kWidth) rows[turn][threadIdx.x] = tile.factor_and_bias(factors);
     synchronize_some<2, kConsumers>();
     tile.store(values, rows[turn]);
   }
 }
 
 // Layout   the maps and `capacity` are as in `Sources`; without capacity or outliers, `gathered_map` is not read.
-// Launch   384 threads; at most a CTA for each tile and each multiprocessor; 192 KB of stages.
+// Launch   kThreads threads; at most a CTA for each tile and each multiprocessor; kRingBytes of stages.
 // Needs    k % 128 == 0, k < 2^17.
 template <typename T, int kWidth>
 DEVICE void int8_wgmma(const TensorMap& codes_map, const TensorMap& weight_map, const TensorMap& gathered_map,
-                       i32 capacity, PRODUCT_PARAMS) {
+                       i32 capacity, const Product<T>& p) {
   using Part = Tile<T, 1, kWidth / 8>;
-  constexpr int kStages = 192 * 1024 / Part::kStageBytes;
+  constexpr int kStages = kRingBytes / Part::kStageBytes;
   __shared__ u64 barriers[2 * kStages];
-  const Product<T> p{PRODUCT_ARGS};
   const Ring<kStages, Part::kStageBytes> ring{first_stage(), shared_address(barriers), 0, 0};
   if (threadIdx.x < 2 * kStages) {
     init_barrier(ring.barriers + 8 * threadIdx.x, threadIdx.x < kStages ? 1 : kTileWarps);

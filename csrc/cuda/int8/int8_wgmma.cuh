@@ -32,7 +32,7 @@ DEVICE void synchronize_some() {
   asm volatile("bar.sync %0, %1;" ::"n"(kNumber), "n"(kThreads) : "memory");
 }
 
-// The copy engine and wgmma take another route to shared memory, and could overtake this thread's stores.
+// TMA and wgmma take another route to shared memory, and could overtake this thread's stores.
 DEVICE void publish_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Move registers between warpgroups. Each names how many a thread has afterwards.

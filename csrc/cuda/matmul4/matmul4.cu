@@ -1,9 +1,8 @@
 // The 4-bit product without tensor cores, for any GPU, dtype, shape and alignment, and the last
 // step of a tensor-core product that was split along K.
 #include "common/codes.cuh"
-#include "common/scales.cuh"
-#include "matmul4/token_tile.cuh"
 #include "common/vector.cuh"
+#include "matmul4/product.cuh"
 
 namespace bnb {
 
@@ -12,21 +11,23 @@ namespace bnb {
 // Layout   x T[m, k]; packed u8[ceil(experts * n * k / 2)]; out T[m, n]. Blocks and bytes may cross rows.
 // Launch   1-D grid of ceil(n / warps) CTAs for each tile of token_tile.cuh; a warp takes one row of W.
 template <typename T, int kTokens>
-DEVICE void matmul4_general(const T* x, const u8* packed, const T* bias, T* out, i32 m, i32 n, i32 k, SCALE_PARAMS,
-                            const Array<f32, 16>& book, const f32* custom_book, const i32* starts, i32 experts) {
-  __shared__ f32 shared_book[16];
-  if (threadIdx.x < 16) shared_book[threadIdx.x] = custom_book ? custom_book[threadIdx.x] : book[threadIdx.x];
+DEVICE void matmul4_general(const T* x, const u8* packed, const Product<T>& p, const Array<f32, 16>& codebook) {
+  const i32 n = p.n, k = p.k;
+  const f32* const custom_codebook = p.weight.custom_codebook;
+  __shared__ f32 shared_codebook[16];
+  if (threadIdx.x < 16)
+    shared_codebook[threadIdx.x] = custom_codebook ? custom_codebook[threadIdx.x] : codebook[threadIdx.x];
   __syncthreads();
 
   const int lane = threadIdx.x % kWarp;
   const u32 warps = blockDim.x / kWarp, row_groups = (n + warps - 1) / warps;
   const i64 row = blockIdx.x % row_groups * warps + threadIdx.x / kWarp;
-  const TokenTile tokens = find_token_tile<kTokens>(blockIdx.x / row_groups, m, starts, experts);
+  const TokenTile tokens = find_token_tile<kTokens>(blockIdx.x / row_groups, p.m, p.starts, p.experts);
   if (row >= n || tokens.count == 0) return;
   const i64 first = (i64(tokens.expert) * n + row) * k;
   // Surplus tokens repeat the last one, and are not stored.
   const auto activations = [&](int t) { return x + i64(tokens.first + min(t, tokens.count - 1)) * k; };
-  const Scales scales{SCALE_ARGS};
+  const Scales scales{p.weight.scales};
   const f32 offset = scales.offset();
   f32 sums[kTokens] = {};
 
@@ -39,7 +40,7 @@ DEVICE void matmul4_general(const T* x, const u8* packed, const T* bias, T* out,
       for (int g = 0; g < kInFlight; ++g) {
         const i64 element = first + min(at + g * kStride, k - 8);
         codes[g].load(packed + (element >> 1));
-        stored[g] = scales.fetch(element >> block_shift);
+        stored[g] = scales.fetch(element >> scales.block_shift);
       }
 #pragma unroll
       for (int g = 0; g < kInFlight; ++g) {
@@ -47,7 +48,7 @@ DEVICE void matmul4_general(const T* x, const u8* packed, const T* bias, T* out,
         const f32 scale = scales.decode(stored[g], offset);
         f32 weights[8], values[8];
 #pragma unroll
-        for (int i = 0; i < 8; ++i) weights[i] = shared_book[codes[g][i]];
+        for (int i = 0; i < 8; ++i) weights[i] = shared_codebook[codes[g][i]];
 #pragma unroll
         for (int t = 0; t < kTokens; ++t) {
           Eight<T> loaded;
@@ -65,7 +66,7 @@ DEVICE void matmul4_general(const T* x, const u8* packed, const T* bias, T* out,
     for (u32 at = lane; at < k; at += kWarp) {
       const i64 element = first + at;
       const u32 code = packed[element >> 1] >> (element & 1 ? 0 : 4) & 15;
-      const f32 weight = shared_book[code] * scales.decode(scales.fetch(element >> block_shift), offset);
+      const f32 weight = shared_codebook[code] * scales.decode(scales.fetch(element >> scales.block_shift), offset);
 #pragma unroll
       for (int t = 0; t < kTokens; ++t) sums[t] += weight * widen(activations(t)[at]);
     }
@@ -76,27 +77,25 @@ DEVICE void matmul4_general(const T* x, const u8* packed, const T* bias, T* out,
 #pragma unroll
     for (int distance = 1; distance < kWarp; distance *= 2) sums[t] += __shfl_xor_sync(kAllLanes, sums[t], distance);
     if (lane == 0 && t < tokens.count) {
-      out[i64(tokens.first + t) * n + row] = narrow<T>(sums[t] + (bias ? widen(bias[row]) : 0.f));
+      p.out[i64(tokens.first + t) * n + row] = narrow<T>(sums[t] + read_bias<T>(p.weight.bias, row));
     }
   }
 }
 
-// out = the sum of `partials` over its first dimension, in order, + bias.
+// out = the sum of `partials` over its first dimension, in order, + the weight's bias.
 //
 // Layout   partials f32[splits, m, n], 16-byte aligned; out T[m, n], 8-byte aligned
-// Launch   1-D grid, four outputs per thread. May start early.
+// Launch   1-D grid, four outputs per thread. Allows programmatic dependent launch.
 // Needs    n % 4 == 0, and count = m * n.
 template <typename T>
-DEVICE void sum_partials(const f32* partials, const T* bias, T* out, i32 splits, i32 count, i32 n) {
+DEVICE void sum_partials(const f32* partials, const Weight& weight, T* out, i32 splits, i32 count, i32 n) {
+  static_assert(kSumOutputs == 4);
   const u32 at = 4 * (blockIdx.x * blockDim.x + threadIdx.x);
   admit_next_kernel();
   wait_for_previous_kernel();
   if (at >= count) return;
   f32 total[4] = {};
-  if (bias) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) total[i] = widen(bias[at % n + i]);
-  }
+  if (weight.bias.values) read_four_biases<T>(weight.bias, at % n, 4, total);
 #pragma unroll 1
   for (int first = 0; first < splits; first += 8) {
     float4 parts[8] = {};

@@ -1,4 +1,4 @@
-// The tensor-core 4-bit product for sm_90a. A few extra warps drive the tensor copy engine and decode
+// The tensor-core 4-bit product for sm_90a. A few extra warps drive TMA and decode
 // the scales, so the others only multiply, each at its own pace. See matmul4_tile.cuh for its contract.
 //
 // Launch   row_warps << k_shift warps, then two or four feeding warps: enough that each thread has at most
@@ -127,13 +127,15 @@ DEVICE void multiply_tile(const Tile& tile, const TensorMap& x, const TensorMap&
 }
 
 template <typename T, int kTokens, int kGranule, int kWarpRows>
-DEVICE void matmul4_tma(const TensorMap& x, const TensorMap& packed, TILE_PARAMS) {
-  multiply_tile<MmaMultiplier>(Tile<T, kTokens, kGranule, kWarpRows, 1>{TILE_ARGS}, x, packed);
+DEVICE void matmul4_tma(const TensorMap& x, const TensorMap& packed, const Product<T>& p,
+                        const Array<f32, 16>& codebook, f32 gain, f32* partials, const Geometry& g) {
+  multiply_tile<MmaMultiplier>(Tile<T, kTokens, kGranule, kWarpRows, 1>{p, codebook, gain, partials, g}, x, packed);
 }
 
 template <typename T, int kTokens, int kGranule, int kWarpRows>
-DEVICE void matmul4_wgmma(const TensorMap& x, const TensorMap& packed, TILE_PARAMS) {
-  multiply_tile<WgmmaMultiplier>(Tile<T, kTokens, kGranule, kWarpRows, 4>{TILE_ARGS}, x, packed);
+DEVICE void matmul4_wgmma(const TensorMap& x, const TensorMap& packed, const Product<T>& p,
+                          const Array<f32, 16>& codebook, f32 gain, f32* partials, const Geometry& g) {
+  multiply_tile<WgmmaMultiplier>(Tile<T, kTokens, kGranule, kWarpRows, 4>{p, codebook, gain, partials, g}, x, packed);
 }
 
 }  // namespace bnb

@@ -4,7 +4,7 @@
 // eight matching activations; nothing is repacked.
 //
 // In a tile of up to 16 tokens, a granule is summed unscaled and its fp32 scale goes on that sum, so the only rounding
-// before the last is that of the book. In a wider one, scaling the weights takes fewer registers, and no more work.
+// before the last is that of the codebook. In a wider one, scaling the weights takes fewer registers, and no more work.
 #pragma once
 
 #include "matmul4/matmul4_tile.cuh"

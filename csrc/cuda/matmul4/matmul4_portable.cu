@@ -88,18 +88,19 @@ struct CopyFeed {
     return at == first + (tile.g.stages - 1) * tile.g.slot_bytes ? first : at + tile.g.slot_bytes;
   }
 
-  // The table is built during a wait: for the previous kernel where this one can start early, else for the copies.
+  // The table is built during a wait: for the previous kernel where a dependent launch can overlap it, else for the
+  // copies.
   DEVICE void begin() {
-    constexpr bool kStartsEarly = __CUDA_ARCH__ >= 900;
+    constexpr bool kOverlapsPrevious = __CUDA_ARCH__ >= 900;
     scales.prefetch();
-    if (kStartsEarly) tile.build_pair_table();
+    if (kOverlapsPrevious) tile.build_pair_table();
     wait_for_previous_kernel();
     admit_next_kernel();
 
     scales.begin();
 #pragma unroll 1
     for (int i = 1; i < tile.g.stages; ++i) copy_next();
-    if (!kStartsEarly) tile.build_pair_table();
+    if (!kOverlapsPrevious) tile.build_pair_table();
     wait_for_copies(tile.g.stages - 1);
     __syncthreads();
   }
@@ -128,10 +129,11 @@ struct CopyFeed {
 };
 
 template <typename T, int kTokens, int kGranule, int kWarpRows>
-DEVICE void matmul4_portable(const T* x, const u8* packed, TILE_PARAMS) {
+DEVICE void matmul4_portable(const T* x, const u8* packed, const Product<T>& p, const Array<f32, 16>& codebook,
+                             f32 gain, f32* partials, const Geometry& g) {
   static_assert(kWarpRows == kWarp);  // so that a thread has one row's scales
   using Shape = Tile<T, kTokens, kGranule, kWarpRows, 1>;
-  const Shape tile{TILE_ARGS};
+  const Shape tile{p, codebook, gain, partials, g};
   if (tile.tokens == 0) return;
   CopyFeed<Shape> feed{tile, {tile, packed}, {tile, x}};
   const MmaMultiplier<Shape> multiplier{tile};

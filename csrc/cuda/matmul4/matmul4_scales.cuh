@@ -60,7 +60,7 @@ struct SingleScales {
     f32 entries[kSweeps];
 #pragma unroll
     for (int sweep = 0; sweep < kSweeps; ++sweep) {
-      entries[sweep] = __uint_as_float(load_shared(shared_at(kScaleBookOffset) + 4 * fetched[sweep].code));
+      entries[sweep] = __uint_as_float(load_shared(shared_at(kScaleCodebookOffset) + 4 * fetched[sweep].code));
     }
 #pragma unroll
     for (int sweep = 0; sweep < kSweeps; ++sweep) {
@@ -153,7 +153,7 @@ struct PairedScales {
   }
 
   static DEVICE f32 entry(u32 codes, int byte) {
-    return __uint_as_float(load_shared(add_bytes(codes, 4u << 8 * byte, shared_at(kScaleBookOffset))));
+    return __uint_as_float(load_shared(add_bytes(codes, 4u << 8 * byte, shared_at(kScaleCodebookOffset))));
   }
 };
 
@@ -172,21 +172,21 @@ struct ScaleStream : Columns {
   DEVICE void prefetch() const {
     Columns::prefetch();
     if (tile.scales.codes && thread <= 16) {
-      prefetch_to_l2(thread < 16 ? tile.scales.book + 16 * thread : tile.scales.offset_pointer);
+      prefetch_to_l2(thread < 16 ? tile.scales.codebook + 16 * thread : tile.scales.offset_pointer);
     }
-    if (tile.bias && 16 * thread < tile.rows) prefetch_to_l2(tile.bias + tile.first_row + 16 * thread);
+    if (16 * thread < tile.rows) tile.prefetch_bias_of(16 * thread);
   }
 
-  // Fetches the first stage's scales, and commits a group of copies that brings the book.
+  // Fetches the first stage's scales, and commits a group of copies that brings the codebook.
   DEVICE void begin() {
     Columns::fetch();
     offset = tile.scales.offset();
     if (tile.scales.codes) {
 #pragma unroll 1
       for (u32 i = thread; i < 256; i += threads)
-        copy_word_async(shared_at(kScaleBookOffset + 4 * i), tile.scales.book + i);
+        copy_word_async(shared_at(kScaleCodebookOffset + 4 * i), tile.scales.codebook + i);
     } else if (thread == 0) {
-      store_shared(shared_at(kScaleBookOffset), 1.f);
+      store_shared(shared_at(kScaleCodebookOffset), 1.f);
     }
     commit_copies();
   }

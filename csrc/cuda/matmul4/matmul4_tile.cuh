@@ -10,39 +10,29 @@
 //          out       T[m, n], 8-byte aligned
 //          partials  f32[gridDim.z, m, n] if K is split across CTAs, else null. It is written
 //                    in place of `out`, for `sum_partials` to finish.
-// Launch   grid (token tiles, row groups, K splits), with a `Geometry`. May start early.
+// Launch   grid (token tiles, row groups, K splits), with a `Geometry`. Allows programmatic dependent launch.
 //          For the token tiles and the experts, see token_tile.cuh.
 // Needs    k and the block size are multiples of kGranule; experts * n * k < 2^31 * kGranule.
 // Ensures  sums run in a fixed order, so results repeat bit for bit.
 #pragma once
 
+#include "matmul4/product.cuh"
 #include "ptx/ptx.cuh"
-#include "common/scales.cuh"
-#include "matmul4/token_tile.cuh"
-
-#define TILE_PARAMS                                                                                   \
-  const T *bias, T *out, f32 *partials, i32 m, i32 n, i32 k, SCALE_PARAMS, const Array<f32, 16>&book, \
-      const f32 *custom_book, const i32 *starts, i32 experts, f32 gain, const Array<i32, 15>&geometry
-#define TILE_ARGS                                                            \
-  bias, out, partials, m, n, k, Scales{SCALE_ARGS}, book, custom_book, gain, \
-      reinterpret_cast<const Geometry&>(geometry), find_token_tile<kTokens>(blockIdx.x, m, starts, experts)
 
 namespace bnb {
 
-constexpr int kWarpK = 128;
-
 // Shared memory holds, in order:
-//   scale book    f32[256]
+//   scale codebook    f32[256]
 //   barriers      for the feed
 //   pair table    u32[256][32]: a byte's two weights, once for each lane so that banks never conflict
 //   `stages` slots, each with
 //     weights     [1 << k_shift] planes of u8[rows][64], swizzled by `swizzle_weights`
 //     activations [2 << k_shift] planes of T[tokens][64], swizzled by `swizzle_activations`
 //     scales      [1 << k_shift] planes of f32[rows][granules of a warp]
-constexpr u32 kScaleBookOffset = 0, kBarriersOffset = 1024, kPairTableOffset = 2048;
-constexpr u32 kSlotsOffset = kPairTableOffset + 256 * kWarp * 4;
+constexpr u32 kScaleCodebookOffset = 0, kBarriersOffset = 1024;
+static_assert(kBarriersOffset < kPairTableOffset && kPairTableOffset + 256 * kWarp * 4 <= kSlotsOffset);
 
-// These are the swizzles that the tensor copy engine and wgmma call 64-byte and 128-byte.
+// These are the swizzles that TMA and wgmma call 64-byte and 128-byte.
 DEVICE u32 swizzle_weights(u32 offset_in_plane) { return offset_in_plane ^ (offset_in_plane >> 3 & 0x30); }
 DEVICE u32 swizzle_activations(u32 offset_in_slot) { return offset_in_slot ^ (offset_in_slot >> 3 & 0x70); }
 
@@ -56,20 +46,10 @@ DEVICE u32 shared_at(u32 offset) { return shared_address(shared_memory()) + offs
 // Makes a value opaque, so that it stays in a register and is not worked out again in every stage.
 DEVICE u32 pinned(u32 value) { return __shfl_sync(kAllLanes, value, threadIdx.x); }
 
-// Items dealt evenly: every part gets `each`, and the first `extra` parts one more.
-struct Deal {
-  i32 each, extra;
-  DEVICE int start(int part) const { return part * each + min(part, extra); }
-};
+using table::Geometry;
 
-// Worked out by `matmul4_plan.py`. Sizes and offsets are in bytes.
-struct Geometry {
-  i32 row_warps, k_shift, stages;
-  Deal row_tiles;   // of 16 rows, to blockIdx.y
-  Deal k_stages;    // to blockIdx.z
-  Deal warp_tiles;  // of 16 rows, to `row_warps`. With wgmma each has one, even beyond the CTA's rows.
-  i32 w_plane, x_plane, x_offset, slot_bytes, scales_offset, scale_plane;
-};
+// The first item that a part is dealt.
+DEVICE int start(const table::Deal& deal, int part) { return part * deal.each + min(part, deal.extra); }
 
 // kTokens    tokens in a tile
 // kGranule   consecutive weights that are known to share a scale
@@ -83,33 +63,31 @@ struct Tile {
   // sums[r][t] is the accumulator fragment of a warp's r-th 16 rows and t-th 8 tokens.
   using Sums = f32[kWarpRows / 16][kTokens / 8][4];
 
-  const T* bias;
-  T* out;
-  f32* partials;
-  i32 m, n, k;
-  Scales scales;
-  const Array<f32, 16>& book;
-  const f32* custom_book;
+  const Product<T>& p;
+  const Array<f32, 16>& codebook;
   f32 gain;
+  f32* partials;
   const Geometry& g;
-  TokenTile token_tile;
 
+  const i32 m = p.m, n = p.n, k = p.k;
+  const Scales scales{p.weight.scales};
+  const TokenTile token_tile = find_token_tile<kTokens>(blockIdx.x, m, p.starts, p.experts);
   const int lane = threadIdx.x % kWarp;
   // The shuffle tells the compiler that the value is uniform.
   const u32 warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
   const u32 multiplying_warps = g.row_warps << g.k_shift;
   const int warp_k = warp / kTeam & ((1 << g.k_shift) - 1);
   const int row_warp = (warp / kTeam >> g.k_shift) * kTeam + warp % kTeam;
-  const int warp_row = 16 * (kTeam == 1 ? g.warp_tiles.start(row_warp) : row_warp);
+  const int warp_row = 16 * (kTeam == 1 ? start(g.warp_tiles, row_warp) : row_warp);
 
   const int first_token = token_tile.first, tokens = token_tile.count;
-  const int first_row = 16 * g.row_tiles.start(blockIdx.y);
-  const int rows = min(n, 16 * g.row_tiles.start(blockIdx.y + 1)) - first_row;
-  const int warp_rows = min(rows, 16 * g.warp_tiles.start(row_warp + 1)) - warp_row;  // may be negative
+  const int first_row = 16 * start(g.row_tiles, blockIdx.y);
+  const int rows = min(n, 16 * start(g.row_tiles, blockIdx.y + 1)) - first_row;
+  const int warp_rows = min(rows, 16 * start(g.warp_tiles, row_warp + 1)) - warp_row;  // may be negative
   const u32 first_stacked_row = token_tile.expert * n + first_row;
   const int stage_k = kWarpK << g.k_shift;
-  const int first_k = g.k_stages.start(blockIdx.z) * stage_k;
-  const int length = min(k, g.k_stages.start(blockIdx.z + 1) * stage_k) - first_k;
+  const int first_k = start(g.k_stages, blockIdx.z) * stage_k;
+  const int length = min(k, start(g.k_stages, blockIdx.z + 1) * stage_k) - first_k;
   const u32 pair_table = pinned(shared_at(kPairTableOffset + 4 * lane));
 
   // Which of eight tokens a column of the instruction holds. For mma, neighbouring columns are read
@@ -121,13 +99,16 @@ struct Tile {
   DEVICE u32 warp_weights() const { return warp_k * g.w_plane + warp_row * 64; }
   DEVICE u32 warp_scales() const { return g.scales_offset + warp_k * g.scale_plane + warp_row * kWarpGranules * 4; }
 
+  DEVICE void prefetch_bias_of(u32 row) const { prefetch_bias<T>(p.weight.bias, first_row + row); }
+
   // The two weights of one byte of `word`; `selector` has 128 in that byte. One dp4a yields the address.
   DEVICE u32 pair(u32 word, u32 selector) const { return load_shared(add_bytes(word, selector, pair_table)); }
 
-  // For the multiplying warps. The table holds the book times `gain`, chosen so that its entries round well.
+  // For the multiplying warps. The table holds the codebook times `gain`, chosen so that its entries round well.
   DEVICE void build_pair_table() const {
-    if (custom_book) wait_for_previous_kernel();
-    const f32 value = gain * (custom_book ? custom_book[lane % 16] : book[lane % 16]);
+    const f32* const custom_codebook = p.weight.custom_codebook;
+    if (custom_codebook) wait_for_previous_kernel();
+    const f32 value = gain * (custom_codebook ? custom_codebook[lane % 16] : codebook[lane % 16]);
     uint4* const table = reinterpret_cast<uint4*>(shared_memory() + kPairTableOffset);
 #pragma unroll 2
     for (u32 first = warp * 4; first < 256; first += 4 * multiplying_warps) {
@@ -143,7 +124,7 @@ struct Tile {
   DEVICE void finish(const Sums& sums) const {
     f32* const staged = reinterpret_cast<f32*>(shared_memory() + kPairTableOffset);
     // The padding puts the four tokens that a warp writes at once in different banks.
-    const int pitch = 16 * g.warp_tiles.start(g.row_warps) + (kTeam == 1 ? 8 : 4);
+    const int pitch = 16 * start(g.warp_tiles, g.row_warps) + (kTeam == 1 ? kSumPadding : kSumPadding / 2);
     __syncthreads();
     if (warp < multiplying_warps) {
 #pragma unroll
@@ -165,10 +146,7 @@ struct Tile {
     if (first >= min(step, tokens)) return;
     const f32 undo_gain = __fdividef(1.f, gain);
     f32 shift[4] = {};
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (bias && !partials && row + i < rows) shift[i] = widen(bias[first_row + row + i]);
-    }
+    if (p.weight.bias.values && !partials) read_four_biases<T>(p.weight.bias, first_row + row, rows - row, shift);
     const auto store = [&](u32 token, float4 sum) {
       const f32 total[4] = {sum.x * undo_gain + shift[0], sum.y * undo_gain + shift[1], sum.z * undo_gain + shift[2],
                             sum.w * undo_gain + shift[3]};
@@ -176,7 +154,7 @@ struct Tile {
       if (partials) {
         store_four(partials + i64(blockIdx.z) * m * n + at, rows - row, total);
       } else {
-        store_four(out + at, rows - row, total);
+        store_four(p.out + at, rows - row, total);
       }
     };
     const auto staged_at = [&](u32 token) { return *reinterpret_cast<const float4*>(staged + token * pitch + row); };

@@ -5,7 +5,7 @@
 
 namespace bnb {
 
-// A kernel launched early must call this before it reads or writes global memory: the previous
+// Under programmatic dependent launch, a kernel must call this before it reads or writes global memory: the previous
 // kernel may still be writing its inputs, or reading the memory that became its output.
 DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
@@ -13,7 +13,7 @@ DEVICE void wait_for_previous_kernel() {
 #endif
 }
 
-// Lets a following kernel that was launched early take whatever room the multiprocessors have.
+// Lets a following kernel with programmatic dependent launch take whatever room the multiprocessors have.
 DEVICE void admit_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

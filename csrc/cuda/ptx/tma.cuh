@@ -1,4 +1,4 @@
-// Hopper's tensor copy engine, and the shared-memory barriers that it signals.
+// Hopper's Tensor Memory Accelerator (TMA), and the shared-memory barriers that it signals.
 #pragma once
 
 #include "common/types.cuh"
@@ -14,7 +14,7 @@ DEVICE void init_barrier(u32 barrier, u32 arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
-// Makes initialised barriers visible to the copy engine.
+// Makes initialised barriers visible to TMA.
 DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 // Predicated, because a branch among running wgmma instructions makes ptxas serialize them.

@@ -11,12 +11,13 @@ from typing import Any
 import torch
 
 from bnb_core._released import loose as four_bit
+from bnb_core.backends import backend_for
 from bnb_core.backends.cuda import codec
-from bnb_core.backends.cuda.matmul4 import launch as matmul4
 from bnb_core.backends.cuda.runtime.gpu import gpu_for
 from bnb_core.backends.reference import blockwise
 from bnb_core.formats.codebooks import BOOK_SIZE
 from bnb_core.formats.scales import Scales
+from bnb_core.formats.weight4 import Weight4
 from bnb_core.ops.checks import BLOCK_SIZES, check_choice
 
 from ._pointers import device_of, run_on_stream, view
@@ -46,7 +47,7 @@ def _dequantize_nf4(
     result = view("out", out, count, dtype, device)
     stored = view("packed", packed, (count + 1) // 2, torch.uint8, device), _scales(absmax, count, blocksize, device)
     if gpu := gpu_for(result):
-        return partial(codec.dequantize_4bit, gpu, *stored, "nf4", result)
+        return partial(codec.dequantize_4bit, gpu, Weight4(*stored, (count,), "nf4"), result)
     return partial(four_bit.dequantize_4bit, *stored, "nf4", result)
 
 
@@ -64,8 +65,11 @@ def _product(
     vector, weight = view("x", x, k, dtype, device), view("packed", packed, (n * k + 1) // 2, torch.uint8, device)
     # An explicit book replaces the type's values, so any type will do.
     arguments = vector, weight, _scales(absmax, n * k, blocksize, device), n, k, "nf4", None, book
-    if (gpu := gpu_for(result)) and (product := matmul4.prepare(gpu, *arguments)):
-        return (lambda: result.copy_(product(vector))) if out % 8 else partial(product, vector, result)
+    if gpu_for(result):
+        whole = Weight4(weight, arguments[2], (n, k), "nf4", book)
+        product: Callable[..., torch.Tensor] = backend_for(result).prepare_matmul4(vector, whole)
+        run = partial(product, vector, whole, None, None)
+        return (lambda: result.copy_(run())) if out % 8 else partial(run, result)
     return lambda: result.copy_(four_bit.linear_4bit(*arguments))
 
 

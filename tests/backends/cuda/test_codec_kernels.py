@@ -10,6 +10,7 @@ from bnb_core.backends.reference import blockwise, four_bit
 from bnb_core.formats import codebooks
 from bnb_core.formats.four_bit_types import FOUR_BIT_TYPES
 from bnb_core.formats.scales import NAN_CODE, Scales
+from bnb_core.formats.weight4 import Weight4
 from bnb_core.ops.checks import BLOCK_SIZES, FLOATS
 
 pytestmark = pytest.mark.gpu
@@ -53,7 +54,7 @@ def test_four_bit(gpu, quant_type, blocksize, dtype, shift):
     same((packed, absmax), four_bit.quantize_4bit(x, blocksize, quant_type))
 
     out, expected = shifted(torch.ones_like(x), shift), torch.empty_like(x)
-    codec.dequantize_4bit(gpu, shifted(packed, shift), Scales(blocksize, absmax), quant_type, out)
+    codec.dequantize_4bit(gpu, Weight4(shifted(packed, shift), Scales(blocksize, absmax), out.shape, quant_type), out)
     four_bit.dequantize_4bit(packed, Scales(blocksize, absmax), quant_type, expected)
     same(out, expected)
 
@@ -103,7 +104,7 @@ def test_nested_scales(gpu, dtype):
     same(nested, blockwise.quantize_scales(absmax, book, 256, blockwise.quantize_8bit))
 
     scales, part, expected = Scales(32, second, codes, book, offset), torch.empty_like(x[1000:]), torch.empty_like(x)
-    codec.dequantize_4bit(gpu, packed, scales, "nf4", part, first=1000)
+    codec.dequantize_4bit(gpu, Weight4(packed, scales, x.shape, "nf4"), part, first=1000)
     four_bit.dequantize_4bit(packed, scales, "nf4", expected)
     same(part, expected[1000:])
 

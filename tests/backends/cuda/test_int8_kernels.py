@@ -1,14 +1,14 @@
 """The whole LLM.int8 product against float64, by the reference and by every kernel."""
 
-import copy
 import threading
 
 import pytest
 import torch
 
 import bnb_core.functional as F
-from bnb_core.backends.cuda.runtime.gpu import _gpus
-from bnb_core.ops.int8 import int8_linear
+from bnb_core.backends import using
+from bnb_core.ops.matmul8 import int8_linear
+from closeness import assert_near
 
 # Relative errors: one rounding of the result, and for float32 the outliers' rounding to tf32.
 TOLERANCES = {torch.float16: 4e-4, torch.bfloat16: 3e-3, torch.float32: 4e-4}
@@ -22,18 +22,16 @@ HIDDEN = {
 
 
 @pytest.fixture(params=["reference", *(pytest.param(name, marks=pytest.mark.gpu) for name in HIDDEN)])
-def place(request, monkeypatch):
+def place(request):
     """A device, with one way of multiplying forced on it."""
     if request.param == "reference":
-        return "cpu"
-    gpu = request.getfixturevalue("gpu")
-    if request.param != "default" and f"int8_{request.param}" not in gpu.families:
+        yield "cpu"
+        return
+    backend = request.getfixturevalue("backend")
+    if request.param != "default" and f"int8_{request.param}" not in backend.gpu.families:
         pytest.skip(f"this GPU and plugin have no {request.param} kernel")
-    # Plans are remembered for each Gpu object.
-    lesser = copy.copy(gpu)
-    lesser.families -= HIDDEN[request.param]
-    monkeypatch.setitem(_gpus, gpu.index, lesser)
-    return "cuda"
+    with using(backend.limited(without=HIDDEN[request.param]), "cuda"):
+        yield "cuda"
 
 
 def make_problem(m, n, k, outliers, dtype, device):
@@ -51,7 +49,7 @@ def assert_follows_definition(y, x, weight, scales, bias, threshold):
         seen[:, columns] = x[:, columns].double()
     expected = seen @ weight.double().T * scales / 127 + (0 if bias is None else bias.double())
     assert y.dtype == x.dtype
-    assert (y - expected).norm() <= TOLERANCES[x.dtype] * expected.norm()
+    assert_near(y, expected, TOLERANCES[x.dtype])
     assert (y - expected).abs().max() <= 3 * TOLERANCES[x.dtype] * expected.abs().max()
 
 
@@ -189,6 +187,14 @@ def test_more_than_two_billion_elements(gpu):
     y = int8_linear(big, codes[:8], scales[:8], None, 0.0)
     assert_follows_definition(y[end], big[end], codes[:8], scales[:8], None, 0.0)
     torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("m", [1, 13, 31, 259])
+def test_a_float32_bias_is_as_if_cast_first(place, m, dtype):
+    x, weight, scales, _ = make_problem(m, 131, 256, 3, dtype, place)
+    bias = torch.randn(131, device=place)
+    assert torch.equal(int8_linear(x, weight, scales, bias, 6.0), int8_linear(x, weight, scales, bias.to(dtype), 6.0))
 
 
 def test_a_bias_of_another_dtype_is_read_afresh_at_every_call(place):

@@ -7,14 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from backends.cuda.products import product
+from backends.cuda.products import product, routed
 from bnb_core import functional as F
 from bnb_core.backends.cuda.matmul4 import launch as matmul4
 from bnb_core.backends.cuda.matmul4.plan import Problem, candidates
+from bnb_core.backends.cuda.runtime.tensor_map import TensorMap, planes
 from bnb_core.formats.four_bit_types import FOUR_BIT_TYPES
 from bnb_core.formats.scales import NAN_CODE
 from bnb_core.ops.checks import BLOCK_SIZES, FLOATS
-from bnb_core.plugins.cuda.table.matmul4 import TILINGS
+from bnb_core.plugins.cuda.table.matmul4 import HOPPER, PORTABLE, TILINGS
 
 pytestmark = pytest.mark.gpu
 
@@ -46,22 +47,25 @@ def test_formats(route, quant_type, blocksize, nested, m):
     case.check(case.run(route))
 
 
-@pytest.mark.parametrize("tiling", TILINGS, ids=lambda tiling: "-".join(map(str, tiling)))
+@pytest.mark.parametrize(
+    ("name", "tiling"),
+    [*(("best", tiling) for tiling in TILINGS), *(("portable", each) for each in TILINGS if each.family == PORTABLE)],
+    ids=lambda value: value if isinstance(value, str) else "-".join(map(str, value)),
+)
 @pytest.mark.parametrize(("n", "k"), [(9004, 1152), (404, 5184), (404, 5248)])
 @pytest.mark.parametrize("nested", [False, True])
-def test_plans_that_other_shapes_would_choose(route, monkeypatch, tiling, n, k, nested):
-    m = tiling.tokens - 3
-    limits = matmul4.limits_of(route)
-    plans = [plan for plan in candidates(Problem(m, n, k, tiling.granule), limits) if plan.tiling == tiling]
-    if tiling.family not in route.families:
-        assert not plans
-        return
+def test_plans_that_other_shapes_would_choose(backend, name, tiling, n, k, nested):
+    if tiling.family not in backend.gpu.families:
+        pytest.skip(f"this GPU and plugin have no {tiling.family}")
+    m, route = tiling.tokens - 3, routed(backend, name)
+    plans = [
+        plan for plan in candidates(Problem(m, n, k, tiling.granule), route.matmul4.limits) if plan.tiling == tiling
+    ]
     assert plans
     case = product(m, n, k, torch.float16, blocksize=tiling.granule, nested=nested)
     exact = case.exact()
     for plan in random.Random(0).sample(plans, min(len(plans), 24)):
-        monkeypatch.setattr(matmul4, "_plan", lambda *_, plan=plan: plan)
-        result = case.run(route)
+        result = case.run(route.with_plan(plan))
         case.check(result, exact)
         # The next result reuses this memory, and must not pass by what is left in it.
         result.fill_(math.nan)
@@ -96,12 +100,38 @@ def test_unaligned_scales(route, nested, field, m):
 
 
 @pytest.mark.parametrize("m", [1, 20, 70, 2100])
-def test_explicit_book_and_output(route, m):
+def test_explicit_codebook_and_output(route, m):
     case = product(m, 256, 512, quant_type="fp4")
-    book = torch.tensor(FOUR_BIT_TYPES["fp4"].values, device="cuda")
+    codebook = torch.tensor(FOUR_BIT_TYPES["fp4"].values, device="cuda")
     out = case.x.new_full((m, 256), math.nan)
-    matmul4.prepare(route, *case._replace(quant_type="nf4"), book)(case.x, out)
+    case._replace(quant_type="nf4", codebook=codebook).run(route, out=out)
     case.check(out)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("m", [1, 7, 20, 70, 2100])
+@pytest.mark.parametrize(("n", "k"), [pytest.param(333, 576, id="odd-n"), pytest.param(512, 8192, id="k-split")])
+def test_a_float32_bias_is_as_if_cast_first(route, n, k, m, dtype):
+    case, bias = product(m, n, k, dtype), torch.randn(n + 1, device="cuda")[1:]
+    assert torch.equal(case._replace(bias=bias).run(route), case._replace(bias=bias.to(dtype)).run(route))
+
+
+def test_one_prepared_product_serves_every_length_and_address(route):
+    case = product(2300, 520, 1024, bias=False)
+    prepared, exact = route.prepare_matmul4(case.x[:1], case.weight), case.exact()
+    for first, m in enumerate([1, 5, 1, 5, 33, 64, 33, 130, 300, 2100, 0, 1]):
+        case.check(prepared(case.x[first : first + m], case.weight, None, None), exact[first : first + m])
+
+
+@pytest.mark.parametrize("rows", [1, 64, 1 << 15])
+def test_a_moved_tensor_map_equals_a_new_one(gpu, rows):
+    if HOPPER not in gpu.families:
+        pytest.skip("needs TMA")
+    form = gpu.device, rows, 2048, 128, 8, 2
+    tensor_map = TensorMap(*form)
+    for tensor in [torch.empty(2048 * rows + spare, dtype=torch.uint8, device="cuda") for spare in (16, 1 << 26, 512)]:
+        for address in tensor.data_ptr(), tensor.data_ptr() + 16:
+            assert tensor_map.at(address) == planes(*form, address)
 
 
 @pytest.mark.parametrize("k", [640, 576, 77])
@@ -117,10 +147,10 @@ def test_nan_spoils_only_its_own_row_or_column(route, m, k):
 @pytest.mark.parametrize("m", [5, 30, 70])
 def test_nested_nan_stays_out_of_the_rows_beside_it(route, m, k):
     case = product(m, 300, k)
-    codes, book = case.scales.codes, case.scales.book
+    codes, codebook = case.scales.codes, case.scales.book
     codes[codes == NAN_CODE] += 1
     codes.view(300, -1)[1::3] = NAN_CODE
-    book[NAN_CODE] = math.nan
+    codebook[NAN_CODE] = math.nan
     assert torch.equal(case.run(route).isnan(), (torch.arange(300, device="cuda") % 3 == 1).expand(m, -1))
 
 
@@ -168,15 +198,14 @@ def test_waits_for_the_product_before_it(route):
     torch.testing.assert_close(results, expected, rtol=0, atol=0)
 
 
-def test_two_graphs_at_once_repeat_bit_for_bit(route, case, monkeypatch):
-    gemms, by_gemm = [], matmul4.by_gemm
-    monkeypatch.setattr(matmul4, "by_gemm", lambda *args: gemms.append(args) or by_gemm(*args))
+def test_two_graphs_at_once_repeat_bit_for_bit(route, case):
+    by_gemm = route.route_matmul4(case.x, case.weight).kernel.startswith("dequantize")
     cases = [case, case._replace(x=torch.zeros_like(case.x))]
     graphs, results = [torch.cuda.CUDAGraph() for _ in cases], []
     for each, graph in zip(cases, graphs, strict=True):
         each.run(route)
         # Our kernels share nothing even between graphs captured on one stream. Torch's GEMM shares a workspace.
-        with torch.cuda.graph(graph, stream=torch.cuda.Stream() if gemms else None):
+        with torch.cuda.graph(graph, stream=torch.cuda.Stream() if by_gemm else None):
             results.append([each.run(route) for _ in range(20)])
     cases[1].x.normal_()
     torch.cuda.synchronize()
@@ -205,12 +234,8 @@ def test_two_graphs_at_once_repeat_bit_for_bit(route, case, monkeypatch):
 def test_grouped(route, counts, n, k, dtype):
     case = product(sum(counts), len(counts) * n, k, dtype, bias=False)
     starts = torch.tensor(counts, device="cuda").cumsum(0)[:-1].int()
-    prepared = matmul4.prepare(route, *case._replace(n=n), starts=starts)
-    if prepared is None:
-        assert sum(counts) > 8 * len(counts)
-        return
     experts = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
-    case.check(prepared(case.x), case.exact().view(-1, len(counts), n)[torch.arange(len(experts)), experts])
+    case.check(case.run(route, starts), case.exact().view(-1, len(counts), n)[torch.arange(len(experts)), experts])
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,13 @@
 """Planning needs no GPU: every plan fits the device and covers the product."""
 
 import struct
-from unittest import mock
 
 import pytest
 
-from bnb_core.backends.cuda.matmul4 import launch as matmul4
-from bnb_core.backends.cuda.matmul4.cost import choose
+from bnb_core.backends.cuda.matmul4 import planner
+from bnb_core.backends.cuda.matmul4.cost import ranked
 from bnb_core.backends.cuda.matmul4.plan import Limits, Problem, candidates
+from bnb_core.backends.cuda.matmul4.planner import Planner
 from bnb_core.plugins.cuda.table.matmul4 import HOPPER, PORTABLE
 
 KB = 1024
@@ -24,8 +24,10 @@ GPUS = {
 @pytest.mark.parametrize("name", GPUS)
 def test_chosen_plan_fits_and_covers(name, n, k, granule):
     limits = GPUS[name]
-    for m in (1, 3, 7, 16, 24, 48, 100, 256, 1000):
-        plan = choose(Problem(m, n, k, granule), limits)
+    plans = Planner(limits, n, k, granule, has_gemm=False)
+    for m in (1, 3, 7, 16, 24, 48, 100, 256, 1000, 2049):
+        plan = plans.plan(m)
+        assert plan.serves(Problem(m, n, k, granule), limits)
         assert plan.tiling.family in limits.families
         assert plan.shared_bytes <= limits.shared_per_block
         assert plan.threads <= 32 * plan.tiling.max_warps
@@ -57,12 +59,27 @@ def test_each_feeding_thread_has_at_most_four_rows_of_scales(n, m):
 @pytest.mark.parametrize(
     ("name", "m", "fused"), [("H100", 256, True), ("H100", 600, True), ("H100", 8192, False), ("A100", 600, False)]
 )
-def test_many_rows_go_to_the_gemm(name, m, fused, monkeypatch):
-    monkeypatch.setattr(matmul4, "limits_of", lambda gpu: GPUS[name])
-    gpu = mock.Mock(families=GPUS[name].families)
-    assert (matmul4._plan(gpu, m, 11008, 4096, 64, 1) is not None) == fused
-    assert matmul4._plan(gpu, m, 11008, 4096, 64, 1, has_gemm=False)
+def test_many_rows_go_to_the_gemm(name, m, fused):
+    assert (Planner(GPUS[name], 11008, 4096, 64).plan(m) is not None) == fused
+    assert Planner(GPUS[name], 11008, 4096, 64, has_gemm=False).plan(m)
 
 
 def test_no_plan_without_tensor_cores():
-    assert choose(Problem(1, 4096, 4096, 64), Limits(frozenset(), 40, 64 * KB, 64 * KB)) is None
+    assert Planner(Limits(frozenset(), 40, 64 * KB, 64 * KB), 4096, 4096, 64).plan(1) is None
+
+
+@pytest.mark.parametrize(("n", "k"), [(333, 576), (1024, 4096), (14336, 4096)])
+@pytest.mark.parametrize("name", GPUS)
+def test_planning_together_chooses_as_planning_alone(name, n, k):
+    plans = Planner(GPUS[name], n, k, 64, has_gemm=False)
+    for m in (1, 8, 32, 96, 512, 2048, 2080):
+        assert plans.plan(m) == ranked(Problem(m, n, k, 64), GPUS[name])[0]
+
+
+@pytest.mark.parametrize(("experts", "rounds"), [(1, 1), (2, 2), (64, 2), (200, 3)])
+def test_a_few_rounds_of_planning_serve_every_length(experts, rounds, monkeypatch):
+    calls, lay_out = [], planner.lay_out
+    monkeypatch.setattr(planner, "lay_out", lambda *args: calls.append(args) or lay_out(*args))
+    plans = Planner(GPUS["H100"], 1024, 2048, 64, experts)
+    assert all([plans.plan(m) for m in range(1, 2500)][:256])
+    assert len(calls) == rounds

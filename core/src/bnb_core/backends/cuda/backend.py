@@ -1,7 +1,6 @@
 """The backend of an NVIDIA GPU."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,15 +9,19 @@ from torch import Tensor
 from ...formats.optimizer_step import Batch, Settings
 from ...formats.scales import Nested, Scales
 from ...formats.weight4 import Epilogue, Form4, Weight4
-from ...formats.weight8 import OutlierList, Weight8
-from ...plugins import PluginError
+from ...formats.weight8 import Weight8
+from ...plugins.cuda.table import FAMILIES
 from ..backend import Backend, Int8Product, Product, Route
 from . import codec, gather
-from .int8 import launch as int8
-from .matmul4 import launch as matmul4
+from .int8.launch import Int8Launcher
+from .matmul4.launch import Forced, Matmul4Launcher
+from .matmul4.plan import Plan
 from .optim import launch as optim
 from .runtime import paging
 from .runtime.gpu import TYPE_NAMES, Gpu, gpu_at
+
+# The shared memory that a CTA can have on every GPU from sm_80 on.
+_PORTABLE_SHARED_BYTES = 99 << 10
 
 
 def serves(device: torch.device) -> bool:
@@ -29,11 +32,8 @@ def open_backend(device: torch.device, pinned: bool) -> Backend | None:
     """None unless a plugin serves the device. A GPU without one gets a warning, or an error if `pinned`."""
     if not serves(device):
         return None
-    gpu = gpu_at(torch.cuda.current_device() if device.index is None else device.index)
-    if gpu is None and pinned:
-        raise PluginError(
-            f"BNB_CORE_BACKEND=cuda, but no kernel plugin serves {device}. For the fix, run: python -m bnb_core doctor"
-        )
+    index = torch.cuda.current_device() if device.index is None else device.index
+    gpu = gpu_at(index, "BNB_CORE_BACKEND=cuda" if pinned else None)
     return None if gpu is None else CudaBackend(gpu)
 
 
@@ -51,13 +51,47 @@ class DriverOnly(Backend):
 
 
 class CudaBackend(DriverOnly):
-    """A plugin's kernels on one GPU."""
+    """A plugin's kernels on one GPU, with the plans that it has made for each shape.
+
+    `limited`, `with_route` and `with_plan` return another backend, to pass to `bnb_core.backends.using`.
+    """
 
     name = "cuda"
+    bias_dtypes = (torch.float32,)
 
-    def __init__(self, gpu: Gpu) -> None:
+    def __init__(self, gpu: Gpu, forced: Forced = None) -> None:
         self.gpu = gpu
         self.plugin = gpu.plugin.name
+        self.matmul4 = Matmul4Launcher(gpu, forced)
+        self.int8 = Int8Launcher(gpu)
+
+    def limited(
+        self,
+        *,
+        without: Iterable[str] = (),
+        multiprocessors: int | None = None,
+        shared_bytes: int | None = None,
+        dependent_launch: bool = True,
+    ) -> "CudaBackend":
+        """Plans as for a GPU `without` some families of kernels, with another number of multiprocessors, with less
+        shared memory for a CTA, or without programmatic dependent launch."""
+        lesser = self.gpu.limited(without, multiprocessors, shared_bytes, dependent_launch)
+        return CudaBackend(lesser, self.matmul4.forced)
+
+    def with_route(self, route: str) -> "CudaBackend":
+        """`portable` serves products as on an RTX card, and `general` as on a GPU before sm_80. With `gemm`, every
+        4-bit product dequantizes its weight for torch's GEMM."""
+        if route == "gemm":
+            return CudaBackend(self.gpu, "gemm")
+        if route not in ("portable", "general"):
+            raise ValueError(f"There is no route {route!r}; choose portable, general or gemm")
+        arch = "89" if route == "portable" else "75"
+        without = [name for name, family in FAMILIES.items() if not family.builds_for(arch)]
+        return self.limited(without=without, shared_bytes=_PORTABLE_SHARED_BYTES, dependent_launch=False)
+
+    def with_plan(self, plan: Plan) -> "CudaBackend":
+        """Runs every 4-bit product by one of `matmul4.plan.candidates`. A product that it does not fit raises."""
+        return CudaBackend(self.gpu, plan)
 
     def quantize_4bit(self, x: Tensor, form: Form4) -> Weight4:
         if form.search:
@@ -68,7 +102,7 @@ class CudaBackend(DriverOnly):
     def dequantize_4bit(self, weight: Weight4, out: Tensor) -> None:
         if weight.codebook is not None:
             return super().dequantize_4bit(weight, out)
-        codec.dequantize_4bit(self.gpu, weight.packed, weight.scales, weight.quant_type, out)
+        codec.dequantize_4bit(self.gpu, weight, out)
 
     def quantize_8bit(self, x: Tensor, codebook: Tensor, blocksize: int) -> tuple[Tensor, Tensor]:
         return codec.quantize_8bit(self.gpu, x, codebook, blocksize)
@@ -82,10 +116,10 @@ class CudaBackend(DriverOnly):
         return codec.quantize_scales(self.gpu, scales, codebook, group)
 
     def gather_4bit(self, rows: Tensor, weight: Weight4, out: Tensor) -> None:
-        gather.gather_4bit(self.gpu, rows, weight.packed, weight.scales, weight.quant_type, weight.shape[0], out)
+        gather.gather_4bit(self.gpu, rows, weight, out)
 
     def gather_int8(self, rows: Tensor, weight: Weight8, out: Tensor) -> None:
-        gather.gather_int8(self.gpu, rows, *weight, len(weight.codes), out)
+        gather.gather_int8(self.gpu, rows, weight, out)
 
     def prepare_matmul4(
         self,
@@ -97,33 +131,23 @@ class CudaBackend(DriverOnly):
         epilogue: Epilogue | None = None,
     ) -> Product:
         inherited = super().prepare_matmul4(x, weight, transposed=transposed, starts=starts, epilogue=epilogue)
-        if transposed:
-            return inherited
-
-        def product(x: Tensor, weight: Weight4, starts: Tensor | None, epilogue: Epilogue | None) -> Tensor:
-            n, k = weight.shape[-2:]
-            arguments = self.gpu, x, weight.packed, weight.scales, n, k, weight.quant_type, epilogue and epilogue.bias
-            if launch := matmul4.prepare(*arguments, weight.codebook, starts):
-                return launch(x)
-            return matmul4.by_gemm(*arguments) if starts is None else inherited(x, weight, starts, epilogue)
-
-        return product
+        return inherited if transposed else self.matmul4.prepare(x.dtype, weight, epilogue, inherited)
 
     def quantize_rows(self, x: Tensor, threshold: float) -> tuple[Tensor, Tensor, Tensor | None]:
         if not x.numel():
             return super().quantize_rows(x, threshold)
-        codes, scales, outliers = int8.quantize_rows(self.gpu, x, x.shape[0], x.shape[1], threshold)
+        codes, scales, outliers = self.int8.quantize_rows(x, threshold)
         return codes, scales, outliers and outliers.columns()
 
     def dequantize_rows(self, weight: Weight8, dtype: torch.dtype) -> Tensor:
         if not weight.codes.numel():
             return super().dequantize_rows(weight, dtype)
-        return int8.dequantize_rows(self.gpu, *weight, weight.codes.shape[0], weight.codes.shape[1], dtype)
+        return self.int8.dequantize_rows(weight, dtype)
 
     def integer_product(self, codes: Tensor, weight: Tensor, out: Tensor) -> None:
         if not (codes.numel() and weight.numel()):
             return super().integer_product(codes, weight, out)
-        int8.integer_product(self.gpu, codes, weight, out, len(codes))
+        self.int8.integer_product(codes, weight, out)
 
     def scaled_product(
         self,
@@ -136,26 +160,22 @@ class CudaBackend(DriverOnly):
     ) -> Tensor:
         if not (rows.codes.numel() and weight.codes.numel()):
             return super().scaled_product(rows, weight, bias, dtype, x, columns)
-        return int8.product(self.gpu, *rows, *weight, bias, dtype, x, columns)
+        return self.int8.scaled_product(rows, weight, bias, dtype, x, columns)
 
     def prepare_int8(self, x: Tensor, weight: Weight8, bias: Tensor | None, threshold: float) -> Int8Product:
         inherited = super().prepare_int8(x, weight, bias, threshold)
-
-        def product(x: Tensor, weight: Weight8, bias: Tensor | None) -> tuple[Tensor, Tensor | OutlierList | None]:
-            if not (x.numel() and weight.codes.numel()):
-                return inherited(x, weight, bias)
-            return int8.prepare_linear(self.gpu, x, *weight, bias, threshold, math.prod(x.shape[:-1]))(x)
-
-        return product
+        return self.int8.prepare(x.dtype, weight, bias, threshold, inherited) if weight.codes.numel() else inherited
 
     def prepare_step(self, settings: Settings, batch: Batch) -> Any:
         return optim.Plan(self.gpu, settings, batch)
 
     def route_matmul4(self, x: Tensor, weight: Weight4, *, starts: Tensor | None = None) -> Route:
-        return Route(self.name, self.plugin)
+        return Route(self.name, self.plugin, *self.matmul4.describe(x, weight))
 
     def route_int8(self, x: Tensor, weight: Weight8, threshold: float) -> Route:
-        return Route(self.name, self.plugin)
+        if not (x.numel() and weight.codes.numel()):
+            return super().route_int8(x, weight, threshold)
+        return Route(self.name, self.plugin, *self.int8.describe(x, weight))
 
     def route(self, method: str, dtype: torch.dtype) -> Route:
         return Route(self.name, self.plugin, f"{method}_{TYPE_NAMES[dtype]}")

@@ -12,18 +12,22 @@ from ..._version import __version__
 from ..errors import Cause, Unusable
 from .library import Image
 from .support import Support, targets_of
-from .table import KERNELS
+from .table import FAMILIES
 from .versions import parse
 
 MANIFEST_FILE = "manifest.json"
 
 
 def signatures() -> dict[str, str]:
-    """All that a launch assumes about each kernel of the table."""
-    return {
-        name: f"{kernel.body}({kernel.declarations}) of {family.name}, {kernel.max_threads} threads"
-        for name, (family, kernel) in KERNELS.items()
-    }
+    """All that a launch assumes about each kernel, struct and constant of the table."""
+    found = {}
+    for family in FAMILIES.values():
+        for kernel in family.kernels:
+            found[kernel.name] = f"{kernel.body}({kernel.declarations}) of {family.name}, {kernel.max_threads} threads"
+        for struct in family.all_structs:
+            found[f"{struct.name} of {family.name}"] = " ".join(struct.declarations.split())
+        found.update({f"{name} of {family.name}": str(value) for name, value in family.constants.items()})
+    return found
 
 
 def _checksum(fields: dict[str, Any], library: bytes) -> str:

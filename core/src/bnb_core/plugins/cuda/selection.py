@@ -9,6 +9,9 @@ from .plugin import Plugin
 from .remedy import PIN_VARIABLE, remedy
 from .versions import CudaVersion, plugin_name, rank, toolkit_of
 
+# What a problem says of the consequence, where nothing is pinned.
+FALLBACK = ", so bnb-core uses its much slower reference path"
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -76,8 +79,7 @@ def _diagnosis(pin: str, torch_cuda: str | None, capability: int | None, candida
         gpu = f" on this sm_{capability} GPU" if capability else ""
         reasons = " ".join(f"bnb-{each.name} is skipped: {each.reason}." for each in candidates)
         return (
-            f"No kernel plugin serves torch's CUDA {torch_cuda}{gpu}, so bnb-core uses its much slower reference path. "
-            f"{reasons or 'No plugin is installed.'}"
+            f"No kernel plugin serves torch's CUDA {torch_cuda}{gpu}{FALLBACK}. {reasons or 'No plugin is installed.'}"
         )
     toolkit = toolkit_of(pin)
     if toolkit is None:

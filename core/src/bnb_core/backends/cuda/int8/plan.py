@@ -1,6 +1,5 @@
-"""Chooses the kernels and grids of LLM.int8. Plans are cached, since eager decoding is bound by the host."""
+"""Chooses the kernels and grids of LLM.int8."""
 
-import functools
 from collections.abc import Callable
 from types import EllipsisType
 from typing import NamedTuple
@@ -9,11 +8,9 @@ import torch
 
 from ....formats.sizes import ceil_div
 from ....plugins.cuda.table import int8 as table
+from ....plugins.cuda.table.int8 import TILE as TILE
 from ..runtime.gpu import TYPE_NAMES, Gpu
-from ..runtime.launcher import Grid, Launcher
-
-# The rows, and the bytes of each, in a tile.
-TILE = 128
+from ..runtime.launcher import Argument, Grid, Launcher
 
 # Up to these sizes each row's CTA looks through the whole input for outliers, which saves two launches.
 _SCAN_ROWS, _SCAN_ELEMENTS = 64, 2**18 - 1
@@ -21,6 +18,8 @@ _SCAN_ROWS, _SCAN_ELEMENTS = 64, 2**18 - 1
 _LONGEST_TENSOR_CORE_ROW = 2**17 - 16
 # From this many input rows on, up to this many outlier columns are gathered once for all of Hopper's tiles.
 _GATHER_ROWS, _GATHERED_COLUMNS = 256, 512
+_MMA_BYTES = table.MMA_STAGES * 2 * TILE * TILE + table.STAGE_ALIGNMENT
+_WGMMA_BYTES = table.WGMMA_RING_BYTES + table.STAGE_ALIGNMENT
 
 
 class Launch(NamedTuple):
@@ -29,15 +28,18 @@ class Launch(NamedTuple):
     kernel: Launcher
     geometry: tuple[Grid, int, int]
 
-    def bind(self, *args: float | bytes | EllipsisType, early: bool = False) -> Callable[..., None]:
-        return self.kernel.bind(*self.geometry, *args, early=early)
+    def bind(self, dependent: bool = False, /, **arguments: Argument | EllipsisType) -> Callable[..., None]:
+        return self.kernel.bind(*self.geometry, dependent, **arguments)
+
+    def __str__(self) -> str:
+        (across, down, _), threads, shared_bytes = self.geometry
+        return f"{across * down} CTAs of {threads} threads, {shared_bytes} bytes of shared memory"
 
 
 def _launch(gpu: Gpu, name: str, ctas: int, threads: int, shared_bytes: int = 0, ctas_down: int = 1) -> Launch:
     return Launch(gpu.kernel(name), ((ctas, ctas_down, 1), threads, shared_bytes))
 
 
-@functools.lru_cache(maxsize=4096)
 def plan_quantize(gpu: Gpu, dtype: torch.dtype, m: int, k: int) -> tuple[Launch | None, Launch]:
     """`int8_flag`, if outliers need it, and `int8_quantize`."""
     kind, groups, flag = TYPE_NAMES[dtype], ceil_div(k, 8), None
@@ -56,7 +58,7 @@ def plan_dequantize(gpu: Gpu, dtype: torch.dtype, m: int, k: int) -> Launch:
 
 class ProductPlan(NamedTuple):
     launch: Launch
-    may_start_early: bool = True
+    may_overlap: bool = True  # the kernel before it, by programmatic dependent launch
     # For `int8_wgmma`, which takes tensor maps.
     uses_maps: bool = False
     gather: Launch | None = None
@@ -65,11 +67,12 @@ class ProductPlan(NamedTuple):
 
 def _stream(gpu: Gpu, kind: str, m: int, n: int, k: int) -> ProductPlan:
     tokens, rows, resident = (8, 16, 28) if m <= 8 else (16, 16, 28) if m <= 16 else (32, 32, 16)
-    ctas, steps = ceil_div(n, rows) * ceil_div(m, tokens), ceil_div(k, 128)
+    ctas, steps = ceil_div(n, rows) * ceil_div(m, tokens), ceil_div(k, table.STREAM_STEP)
     # Warps share out a row evenly, as many as let all CTAs be resident at once.
     most = max(2, min(resident * gpu.multiprocessors // ctas, table.STREAM_THREADS // 32))
     warps = ceil_div(steps, ceil_div(steps, most))
-    return ProductPlan(_launch(gpu, f"int8_stream_{kind}_{tokens}", ctas, 32 * warps, 4 * warps * tokens * (rows + 4)))
+    shared_bytes = 4 * warps * tokens * (rows + table.STREAM_PADDING)
+    return ProductPlan(_launch(gpu, f"int8_stream_{kind}_{tokens}", ctas, 32 * warps, shared_bytes))
 
 
 def _wgmma(gpu: Gpu, kind: str, m: int, n: int, k: int) -> ProductPlan:
@@ -77,21 +80,21 @@ def _wgmma(gpu: Gpu, kind: str, m: int, n: int, k: int) -> ProductPlan:
     narrow, wide = down * ceil_div(n, TILE), down * ceil_div(n, 2 * TILE)
     # A round of narrow tiles takes a little more than half as long as one of wide tiles.
     width, tiles = (TILE, narrow) if 0.6 * ceil_div(narrow, ctas) < ceil_div(wide, ctas) else (2 * TILE, wide)
-    launch = _launch(gpu, f"int8_wgmma_{kind}_{width}", min(tiles, ctas), table.WGMMA_THREADS, 193 * 1024)
+    launch = _launch(gpu, f"int8_wgmma_{kind}_{width}", min(tiles, ctas), table.WGMMA_THREADS, _WGMMA_BYTES)
     if kind == "i32" or m < _GATHER_ROWS:
         return ProductPlan(launch, uses_maps=True)
-    warps = ceil_div(m, 8) + ceil_div(n, 8)
+    warps = ceil_div(m, table.GATHER_ROWS) + ceil_div(n, table.GATHER_ROWS)
     gather = _launch(gpu, f"int8_gather_{kind}", ceil_div(32 * warps, table.GATHER_THREADS), table.GATHER_THREADS)
     return ProductPlan(launch, uses_maps=True, gather=gather, capacity=min(_GATHERED_COLUMNS, k // 4))
 
 
-@functools.lru_cache(maxsize=4096)
 def plan_product(gpu: Gpu, dtype: torch.dtype, m: int, n: int, k: int, misalignment: int) -> ProductPlan:
     """`misalignment` is zero if both matrices start at a multiple of 16 bytes."""
     kind, families = TYPE_NAMES.get(dtype, "i32"), gpu.families
     if misalignment or k % 16 or k > _LONGEST_TENSOR_CORE_ROW or "int8_mma" not in families:
-        launch = _launch(gpu, f"int8_general_{kind}", ceil_div(m, 8) * ceil_div(n, 32), table.GENERAL_THREADS)
-        return ProductPlan(launch, may_start_early=False)
+        ctas = ceil_div(m, table.GENERAL_TOKENS) * ceil_div(n, table.GENERAL_ROWS * table.GENERAL_THREADS // 32)
+        launch = _launch(gpu, f"int8_general_{kind}", ctas, table.GENERAL_THREADS)
+        return ProductPlan(launch, may_overlap=False)
     hopper = not k % TILE and "int8_wgmma" in families
     # Streaming rereads the weights for every 32 rows of input, but tiles need many outputs to fill the GPU.
     few = m <= 32 or ceil_div(m, 32) * ceil_div(n, 32) <= (3 if hopper else 8) * gpu.multiprocessors
@@ -100,5 +103,5 @@ def plan_product(gpu: Gpu, dtype: torch.dtype, m: int, n: int, k: int, misalignm
     if hopper:
         return _wgmma(gpu, kind, m, n, k)
     return ProductPlan(
-        _launch(gpu, f"int8_mma_{kind}", ceil_div(m, TILE) * ceil_div(n, TILE), table.MMA_THREADS, 97 * 1024)
+        _launch(gpu, f"int8_mma_{kind}", ceil_div(m, TILE) * ceil_div(n, TILE), table.MMA_THREADS, _MMA_BYTES)
     )

@@ -1,172 +1,248 @@
-"""Launches the product of activations and 4-bit weights."""
+"""Launches the product of activations and 4-bit weights.
 
-import functools
+Launches are planned and bound for a shape, and shared by all its layers. A layer's product adds only addresses.
+"""
+
+import logging
 import math
 from collections.abc import Callable
-from typing import Protocol
+from functools import cache, lru_cache, partial
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ....formats.scales import Scales
 from ....formats.sizes import ceil_div
-from ....plugins.cuda.table.matmul4 import GENERAL_THREADS, GENERAL_TOKENS, HOPPER, PORTABLE, SUM_THREADS
-from ..codec import BOOKS, dequantize_4bit, scale_arguments
-from ..runtime.gpu import TYPE_NAMES, Gpu
+from ....formats.weight4 import Epilogue, Weight4
+from ....plugins.cuda.table.matmul4 import GENERAL_THREADS, GENERAL_TOKENS, PORTABLE, SUM_OUTPUTS, SUM_THREADS, WEIGHT
+from ...backend import Product
+from ..codec import CODEBOOKS, dequantize_4bit, pack_bias, pack_scales
+from ..runtime.gpu import LENGTHS_KEPT, SHAPES_KEPT, TYPE_NAMES, Gpu
 from ..runtime.launcher import address
-from ..runtime.tensor_map import planes
-from .cost import beats_gemm, choose
+from ..runtime.tensor_map import Placed, TensorMap
 from .plan import Limits, Plan, Problem
+from .planner import Planner
 
-# Tensor cores see the book times this factor. FP4 is then exact in 16 bits, and NF4's worst entry
+# What replaces the planner's choice, if anything does.
+Forced = Plan | Literal["gemm"] | None
+
+# Tensor cores see the codebook times this factor. FP4 is then exact in 16 bits, and NF4's worst entry
 # is off by 0.16% in bfloat16 instead of 0.31%.
-_GAINS = {"nf4": 0.5944, "fp4": 0.75}
-# Above these many tokens, dequantizing once and using torch's GEMM is faster. Above `_CLOSE_TOKENS` it may be.
-_CLOSE_TOKENS = 256
-_MOST_TOKENS = {(HOPPER, 64): 2048, (PORTABLE, 64): 192, (PORTABLE, 32): 128}  # by family and granule
+GAINS = {"nf4": 0.5944, "fp4": 0.75}
+# With more tokens than this for an expert, torch's GEMM is faster than the general kernel.
 _MOST_GENERAL_TOKENS = 8
 # The dequantized copy is made this many weights at a time.
 _STRIP = 1 << 28
-
-# The kernel arguments from `m` to `experts`.
-_Weights = tuple[int, int, int, int, int, int, int, int, int, bytes, int, int, int]
-
-
-class Product(Protocol):
-    """A prepared product. It holds addresses, not tensors, so it is right for as long as the same weights lie
-    there, and for any contiguous input with the shape, dtype and alignment of the one it was prepared for."""
-
-    def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
-        """`out` must be contiguous and 8-byte aligned."""
+_log = logging.getLogger("bnb_core")
 
 
 def limits_of(gpu: Gpu) -> Limits:
     return Limits(gpu.families, gpu.multiprocessors, gpu.shared_per_block, gpu.shared_per_multiprocessor)
 
 
-@functools.lru_cache(maxsize=4096)
-def _plan(gpu: Gpu, m: int, n: int, k: int, blocksize: int, experts: int, has_gemm: bool = True) -> Plan | None:
-    """None if no tensor-core kernel serves, or if the caller `has_gemm` and that is quicker."""
-    granule = 32 if (k | blocksize) % 64 else 64
-    if k % granule or not 0 < experts * n * k < granule << 31:
-        return None
-    if experts > 1:
-        # Routing is uneven, so leave room for more than an expert's share. Any one may get every token.
-        busy = min(experts, m)
-        tokens = m if m <= 8 else max(8, ceil_div(3 * m, 2 * busy))
-        plan = choose(Problem(tokens, n, k, granule, busy), limits_of(gpu))
-        return plan if plan and (plan.splits == 1 or m * n < 1 << 31) else None
-    if not has_gemm:
-        return choose(Problem(m, n, k, granule), limits_of(gpu))
-    families = frozenset(family for family in gpu.families if m <= _MOST_TOKENS.get((family, granule), 0))
-    problem, limits = Problem(m, n, k, granule), limits_of(gpu)._replace(families=families)
-    plan = choose(problem, limits)
-    return plan if plan and (m <= _CLOSE_TOKENS or beats_gemm(plan, problem, limits)) else None
+class Form(NamedTuple):
+    """All that launches depend on, but for the input's rows and alignment."""
+
+    dtype: torch.dtype
+    experts: int
+    n: int
+    k: int
+    granule: int  # consecutive weights that share a scale, or 0 if tensor cores cannot read this weight
+    quant_type: str
+    has_codebook: bool
+
+    @classmethod
+    def of(cls, dtype: torch.dtype, weight: Weight4) -> "Form":
+        *stack, n, k = weight.shape
+        experts, granule = math.prod(stack), 32 if (k | weight.scales.blocksize) % 64 else 64
+        if (
+            dtype is torch.float32
+            or weight.packed.data_ptr() % 16
+            or k % granule
+            or not 0 < experts * n * k < granule << 31
+        ):
+            granule = 0
+        return cls(dtype, experts, n, k, granule, weight.quant_type, weight.codebook is not None)
 
 
-def prepare(
-    gpu: Gpu,
-    x: Tensor,
-    packed: Tensor,
-    scales: Scales,
-    n: int,
-    k: int,
-    quant_type: str,
-    bias: Tensor | None,
-    book: Tensor | None = None,
-    starts: Tensor | None = None,
-) -> Product | None:
-    """The kernel that computes x @ W.T + bias from the stored format, or None if dequantizing first is faster.
+class Choice(NamedTuple):
+    """The kernel that serves a product: by a plan, or else `tokens` at a time. With neither, it dequantizes."""
 
-    W is [n, k], and `book` replaces the values of `quant_type`. With `starts`, W is [experts, n, k], and
-    the rows of x from `starts[e - 1]` on go to expert e.
-    """
-    shape, m = (*x.shape[:-1], n), math.prod(x.shape[:-1])
-    if not m * n:
-        return lambda x, out=None: x.new_empty(shape)
-    dtype, packed_at = TYPE_NAMES[x.dtype], packed.data_ptr()
-    bias_at, book_at, starts_at = map(address, (bias, book, starts))
-    experts = 1 if starts is None else starts.numel() + 1
-    weights = m, n, k, *scale_arguments(scales), BOOKS[quant_type], book_at, starts_at, experts
+    kernel: str
+    plan: Plan | None = None
+    tokens: int = 0
 
-    unfit = dtype == "f32" or (x.data_ptr() | packed_at) % 16
-    if plan := None if unfit else _plan(gpu, m, n, k, scales.blocksize, experts, book is None):
-        return _tiled(gpu, plan, dtype, shape, packed_at, bias_at, weights, _GAINS[quant_type])
-    if m > _MOST_GENERAL_TOKENS * experts and book is None:
-        return None
-    tokens = GENERAL_TOKENS[m > experts]
-    grid = ceil_div(n, GENERAL_THREADS // 32) * _token_tiles(m, tokens, experts), 1, 1
-    kernel = gpu.kernel(f"matmul4_general_{dtype}_{tokens}")
-    launch = kernel.bind(grid, GENERAL_THREADS, 0, ..., packed_at, bias_at, ..., *weights)
-
-    def general(x: Tensor, out: Tensor | None = None) -> Tensor:
-        out = x.new_empty(*shape) if out is None else out
-        launch(x.data_ptr(), out.data_ptr())
-        return out
-
-    return general
+    def __str__(self) -> str:
+        if self.plan:
+            return str(self.plan)
+        return f"a warp for each row and {self.tokens} token(s)" if self.tokens else "dequantize, then torch's GEMM"
 
 
-def _token_tiles(m: int, tokens: int, experts: int) -> int:
-    return ceil_div(m, tokens) if experts == 1 else min(m, m // tokens + experts)
+class _Launch(NamedTuple):
+    """A product of one input shape. Hopper's kernels take tensor maps where the others take addresses."""
+
+    shape: tuple[int, ...]  # of the result
+    multiply: Callable[..., None] | None = None  # of x, packed, weight, starts, and the result or the partial sums
+    x_map: TensorMap | None = None
+    packed_map: TensorMap | None = None
+    add: Callable[..., None] | None = None  # of the partial sums, weight and the result
+    partial_sums: int = 0
 
 
-def _tiled(
-    gpu: Gpu, plan: Plan, dtype: str, shape: tuple[int, ...], packed: int, bias: int, weights: _Weights, gain: float
-) -> Product:
-    (m, n, k), experts = weights[:3], weights[-1]
-    (function, tokens, granule, warp_rows, _), splits, early = plan.tiling, plan.splits, gpu.starts_early
-    kernel = gpu.kernel(f"{function}_{dtype}_{tokens}_{granule}_{warp_rows}")
-    launch = (_token_tiles(m, tokens, experts), plan.groups, splits), plan.threads, plan.shared_bytes
-    constants = *weights, gain, plan.geometry
+def pack_weight(weight: Weight4, bias: Tensor | None) -> bytes:
+    return WEIGHT.pack(
+        scales=pack_scales(weight.scales), bias=pack_bias(bias), custom_codebook=address(weight.codebook)
+    )
 
-    # Hopper's kernels take tensor maps where the portable ones take addresses.
-    operand: int | bytes = packed
-    locate: Callable[[int], int | bytes] = int
-    if function != PORTABLE:
-        operand = planes(gpu.device, experts * n, k // 2, 64, plan.rows, plan.k_warps, packed)
-        locate = functools.partial(planes, gpu.device, m, 2 * k, 128, plan.stored_tokens, 2 * plan.k_warps)
 
-    if splits == 1:
-        multiply = kernel.bind(*launch, ..., operand, bias, ..., 0, *constants, early=early)
+class Matmul4Launcher:
+    """The 4-bit products of one backend."""
 
-        def whole(x: Tensor, out: Tensor | None = None) -> Tensor:
-            out = x.new_empty(*shape) if out is None else out
-            multiply(locate(x.data_ptr()), out.data_ptr())
+    def __init__(self, gpu: Gpu, forced: Forced = None) -> None:
+        self.gpu, self.forced, self.limits = gpu, forced, limits_of(gpu)
+        self._planner = lru_cache(SHAPES_KEPT)(partial(Planner, self.limits))
+        self._launches = lru_cache(SHAPES_KEPT)(self._launches_of)
+
+    def prepare(
+        self, dtype: torch.dtype, weight: Weight4, epilogue: Epilogue | None, inherited: Product
+    ) -> Callable[..., Tensor]:
+        """A `Product`. `inherited` serves a stack of experts where dequantizing is faster.
+
+        Where a kernel serves, it also takes a contiguous and 8-byte aligned `out`.
+        """
+        gpu, launches = self.gpu, self._launches(Form.of(dtype, weight))
+        fields, packed_at = pack_weight(weight, epilogue and epilogue.bias), weight.packed.data_ptr()
+        packed_maps = Placed(packed_at)
+
+        def product(
+            x: Tensor, weight: Weight4, starts: Tensor | None, epilogue: Epilogue | None, out: Tensor | None = None
+        ) -> Tensor:
+            x_at = x.data_ptr()
+            shape, multiply, x_map, packed_map, add, partial_sums = launches(x.shape, not x_at % 16)
+            if multiply is None:
+                if 0 in shape:
+                    return x.new_empty(shape)
+                return by_gemm(gpu, x, weight, epilogue) if starts is None else inherited(x, weight, starts, epilogue)
+            if out is None:
+                out = x.new_empty(*shape)
+            sums = x.new_empty(partial_sums, dtype=torch.float32) if add else out
+            starts_at = 0 if starts is None else starts.data_ptr()
+            if x_map and packed_map:
+                multiply(x_map.at(x_at), packed_maps[packed_map], fields, starts_at, sums.data_ptr())
+            else:
+                multiply(x_at, packed_at, fields, starts_at, sums.data_ptr())
+            if add:
+                add(sums.data_ptr(), fields, out.data_ptr())
             return out
 
-        return whole
+        return product
 
-    multiply = kernel.bind(*launch, ..., operand, 0, 0, ..., *constants, early=early)
-    add_launch = (ceil_div(m * n, 4 * SUM_THREADS), 1, 1), SUM_THREADS, 0
-    add = gpu.kernel(f"sum_partials_{dtype}").bind(*add_launch, ..., bias, ..., splits, m * n, n, early=early)
+    def describe(self, x: Tensor, weight: Weight4) -> tuple[str | None, str]:
+        """The kernel that reads the weight, and its plan."""
+        form, m = Form.of(x.dtype, weight), math.prod(x.shape[:-1])
+        if not m * form.n:
+            return None, "nothing to compute"
+        choice = self.choose(form, m, not x.data_ptr() % 16)
+        if form.experts > 1 and not choice.tokens:
+            return None, "a product for each expert in turn"
+        return choice.kernel, str(choice)
 
-    def split(x: Tensor, out: Tensor | None = None) -> Tensor:
-        out = x.new_empty(*shape) if out is None else out
-        partials = x.new_empty(splits * m * n, dtype=torch.float32)
-        multiply(locate(x.data_ptr()), partials.data_ptr())
-        add(partials.data_ptr(), out.data_ptr())
-        return out
+    def choose(self, form: Form, m: int, aligned: bool) -> Choice:
+        """For `m` rows of input, which start at a multiple of 16 bytes if `aligned`."""
+        dtype, experts, n, k, granule, _, has_codebook = form
+        kind, fits, plan = TYPE_NAMES[dtype], aligned and granule, None
+        if isinstance(self.forced, Plan):
+            plan = self.forced
+            if not (fits and plan.serves(Problem(m, n, k, granule), self.limits)):
+                raise ValueError(
+                    f"The forced plan ({plan}) does not fit {m} rows of {dtype} by a weight of {n} by {k}. "
+                    "Take one of `candidates` for this problem; they need aligned 16-bit operands"
+                )
+        elif fits and not self.forced:
+            plan = self._planner(n, k, granule, experts, not has_codebook).plan(m)
+        if plan:
+            function, tokens, granule, warp_rows, _ = plan.tiling
+            return Choice(f"{function}_{kind}_{tokens}_{granule}_{warp_rows}", plan, tokens)
+        if has_codebook or (m <= _MOST_GENERAL_TOKENS * experts and not self.forced):
+            tokens = GENERAL_TOKENS[m > experts]
+            return Choice(f"matmul4_general_{kind}_{tokens}", None, tokens)
+        return Choice(f"dequantize_4bit_{kind}")
 
-    return split
+    def _launches_of(self, form: Form) -> Callable[[torch.Size, bool], _Launch]:
+        packed_map = cache(partial(TensorMap, self.gpu.device, form.experts * form.n, form.k // 2, 64))
+        return lru_cache(LENGTHS_KEPT)(partial(self._bind, form, packed_map))
+
+    def _bind(
+        self, form: Form, packed_map: Callable[[int, int], TensorMap], x_shape: torch.Size, aligned: bool
+    ) -> _Launch:
+        gpu, (dtype, experts, n, k, _, quant_type, _) = self.gpu, form
+        shape, m = (*x_shape[:-1], n), math.prod(x_shape[:-1])
+        if not m * n:
+            return _Launch(shape)
+        name, plan, tokens = choice = self.choose(form, m, aligned)
+        _log.debug("New plan for %d rows by a 4-bit weight of %d by %d: %s, %s", m, n, k, name, choice)
+        if not tokens:
+            return _Launch(shape)
+
+        token_tiles = ceil_div(m, tokens) if experts == 1 else min(m, m // tokens + experts)
+        bind = partial(
+            gpu.kernel(name).bind,
+            x=...,
+            packed=...,
+            weight=...,
+            starts=...,
+            m=m,
+            n=n,
+            k=k,
+            experts=experts,
+            codebook=CODEBOOKS[quant_type],
+        )
+        if plan is None:
+            return _Launch(
+                shape, bind((ceil_div(n, GENERAL_THREADS // 32) * token_tiles, 1, 1), GENERAL_THREADS, out=...)
+            )
+
+        dependent = gpu.has_dependent_launch
+        grid = token_tiles, plan.groups, plan.splits
+        bind = partial(
+            bind, grid, plan.threads, plan.shared_bytes, dependent, gain=GAINS[quant_type], geometry=plan.geometry
+        )
+        x_map = weight_map = None
+        if plan.tiling.family != PORTABLE:
+            x_map = TensorMap(gpu.device, m, 2 * k, 128, plan.stored_tokens, 2 * plan.k_warps)
+            weight_map = packed_map(plan.rows, plan.k_warps)
+        if plan.splits == 1:
+            return _Launch(shape, bind(out=..., partials=0), x_map, weight_map)
+        add = gpu.kernel(f"sum_partials_{TYPE_NAMES[dtype]}").bind(
+            (ceil_div(m * n, SUM_OUTPUTS * SUM_THREADS), 1, 1),
+            SUM_THREADS,
+            0,
+            dependent,
+            partials=...,
+            weight=...,
+            out=...,
+            splits=plan.splits,
+            count=m * n,
+            n=n,
+        )
+        return _Launch(shape, bind(out=0, partials=...), x_map, weight_map, add, plan.splits * m * n)
 
 
 @torch.no_grad()
-def by_gemm(
-    gpu: Gpu, x: Tensor, packed: Tensor, scales: Scales, n: int, k: int, quant_type: str, bias: Tensor | None
-) -> Tensor:
+def by_gemm(gpu: Gpu, x: Tensor, weight: Weight4, epilogue: Epilogue | None) -> Tensor:
     """Dequantize, and multiply by torch's GEMM."""
+    n, k = weight.shape
     out = x.new_empty((*x.shape[:-1], n))
     y = out.view(-1, n)
-    x = x.view(y.shape[0], k)
+    x, bias = x.view(y.shape[0], k), None if epilogue is None else epilogue.bias.to(x.dtype).view(-1)
     # Strips are alike, and start on a multiple of 8 elements.
     rows = min(n, 256 * ceil_div(ceil_div(n, max(1, ceil_div(n * k, _STRIP))), 256))
     strip = x.new_empty((rows, k))
     for first in range(0, n, rows):
-        weight, columns = strip[: n - first], y[:, first : first + rows]
-        dequantize_4bit(gpu, packed, scales, quant_type, weight, first * k)
+        dense, columns = strip[: n - first], y[:, first : first + rows]
+        dequantize_4bit(gpu, weight, dense, first * k)
         if bias is None:
-            torch.mm(x, weight.t(), out=columns)
+            torch.mm(x, dense.t(), out=columns)
         else:
-            torch.addmm(bias.view(-1)[first : first + rows], x, weight.t(), out=columns)
+            torch.addmm(bias[first : first + rows], x, dense.t(), out=columns)
     return out

@@ -1,7 +1,9 @@
 """A GPU together with the plugin that serves it."""
 
+import copy
 import threading
 import warnings
+from collections.abc import Iterable
 from ctypes import c_void_p
 
 import torch
@@ -9,12 +11,16 @@ from torch import Tensor
 
 from .... import plugins
 from ....plugins.cuda import driver
-from ....plugins.cuda.table import KERNELS
+from ....plugins.cuda.selection import FALLBACK
+from ....plugins.cuda.table import FAMILIES, KERNELS
 from .launcher import Launcher
 from .load_failure import load_failure
 
 # How the kernel table spells each floating-point type.
 TYPE_NAMES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32"}
+# A backend keeps the plans of this many shapes of weight, and for each the launches of this many shapes of input.
+# Beyond that it forgets the least recently used one, which takes tens of microseconds to bind again.
+SHAPES_KEPT, LENGTHS_KEPT = 1024, 512
 
 
 class Gpu:
@@ -30,9 +36,24 @@ class Gpu:
         self.shared_per_multiprocessor = device.attribute(driver.MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)
         self.families = plugin.families_for(capability)
         # It is the code that must be sm_90 or later: older code compiled from PTX would not wait.
-        self.starts_early = plugin.arch_for(capability) >= 90
+        self.has_dependent_launch = plugin.arch_for(capability) >= 90
         self._modules: dict[str, c_void_p] = {}
         self._launchers: dict[str, Launcher] = {}
+
+    def limited(
+        self, without: Iterable[str], multiprocessors: int | None, shared_bytes: int | None, dependent_launch: bool
+    ) -> "Gpu":
+        """The same device and loaded kernels, seen as a lesser GPU. `CudaBackend.limited` describes the limits."""
+        if unknown := set(without := tuple(without)) - FAMILIES.keys():
+            raise ValueError(f"There is no family of kernels {min(unknown)!r}; the table has {', '.join(FAMILIES)}")
+        lesser = copy.copy(self)
+        lesser.families = self.families - set(without)
+        lesser.multiprocessors = multiprocessors or self.multiprocessors
+        if shared_bytes and shared_bytes < self.shared_per_block:
+            lesser.shared_per_block = shared_bytes
+            lesser.shared_per_multiprocessor -= self.shared_per_block - shared_bytes
+        lesser.has_dependent_launch &= dependent_launch
+        return lesser
 
     def kernel(self, name: str) -> Launcher:
         """The launcher of a kernel in the table."""
@@ -61,15 +82,16 @@ def gpu_for(tensor: Tensor) -> Gpu | None:
     return gpu_at(tensor.get_device()) if tensor.is_cuda else None
 
 
-def gpu_at(index: int) -> Gpu | None:
-    if index not in _gpus:
+def gpu_at(index: int, pin: str | None = None) -> Gpu | None:
+    """Without a plugin this warns, or raises `PluginError` if `pin` names a setting that demands one."""
+    if index not in _gpus or (pin and not _gpus[index]):
         with _lock:
-            if index not in _gpus:
-                _gpus[index] = _open(index)
+            if not _gpus.get(index):
+                _gpus[index] = _open(index, pin)
     return _gpus[index]
 
 
-def _open(index: int) -> Gpu | None:
+def _open(index: int, pin: str | None) -> Gpu | None:
     if torch.version.cuda is None:  # ROCm calls its devices "cuda" too
         return None
     device = driver.Device(index)
@@ -78,6 +100,8 @@ def _open(index: int) -> Gpu | None:
     if selection.plugin is None:
         if selection.pinned:
             raise plugins.PluginError(selection.problem)
+        if pin:
+            raise plugins.PluginError(f"{pin} rules out the reference path. {selection.problem.replace(FALLBACK, '')}")
         if selection.problem not in _warned:
             warnings.warn(selection.problem, plugins.PluginWarning, stacklevel=2)
             _warned.add(selection.problem)

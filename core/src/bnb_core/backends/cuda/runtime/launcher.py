@@ -5,6 +5,7 @@ import struct
 import threading
 from collections.abc import Callable
 from ctypes import c_void_p
+from operator import itemgetter
 from types import EllipsisType
 
 import torch
@@ -14,16 +15,19 @@ from ...._torch.private import current_stream as current_stream
 from ....formats.sizes import ceil_div
 from ....plugins.cuda import driver
 from ....plugins.cuda.table import Kernel
+from ....plugins.cuda.table.spec import check_names
 
 Grid = tuple[int, int, int]
+# A pointer is an integer, 0 for none. An array, a struct or a tensor map is bytes.
+Argument = float | bytes
 
 # CUlaunchConfig: grid, block, shared bytes, stream, attributes and their count. The kernel's
 # arguments follow it in the same buffer, so that one call packs both.
 _CONFIG = "@7IQQI0Q"
-_STREAM = range(32, 40)  # its bytes
+_GRID, _STREAM = range(12), range(32, 40)  # their bytes
 # A CUlaunchAttribute that sets CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION.
-_EARLY_START = (ctypes.c_uint64 * 9)(6, 1)
-_EARLY_START_ADDRESS = ctypes.addressof(_EARLY_START)
+_DEPENDENT = (ctypes.c_uint64 * 9)(6, 1)
+_DEPENDENT_ADDRESS = ctypes.addressof(_DEPENDENT)
 
 
 def address(tensor: torch.Tensor | None) -> int:
@@ -40,20 +44,21 @@ class _ThreadBuffer(threading.local):
 
 
 class _Layout:
-    """How a launch is packed when the arguments at `late` come after all the others."""
+    """How a launch is packed when its arguments come in the order of `known` and then `late`."""
 
-    def __init__(self, kernel: Kernel, late: tuple[int, ...]) -> None:
-        codes = [param.struct_code for param in kernel.params]
-        order = [*(position for position in range(len(codes)) if position not in late), *late]
-        whole, offsets = _CONFIG, [0] * len(codes)
-        for position in order:
-            whole += codes[position]
-            offsets[position] = struct.calcsize(whole) - struct.calcsize(codes[position])
-        known = struct.Struct(_CONFIG + "".join(codes[position] for position in order[: len(codes) - len(late)]))
+    def __init__(self, kernel: Kernel, known: tuple[str, ...], late: tuple[str, ...]) -> None:
+        check_names(f"A launch of {kernel.name}", kernel.params, known + late)
+        codes = {param.name: param.struct_code for param in kernel.params}
+        whole, offsets = _CONFIG, {}
+        for name in known + late:
+            whole += codes[name]
+            offsets[name] = struct.calcsize(whole) - struct.calcsize(codes[name])
+        self.known = struct.Struct(_CONFIG + "".join(codes[name] for name in known))
         # The packed part on either side of the stream, and then the late arguments.
-        rest = f"@{_STREAM.start}sQ{known.size - _STREAM.stop}s" + "".join(codes[position] for position in late)
-        self.known, self.pack_rest = known, struct.Struct(rest).pack_into
-        self.buffer = _ThreadBuffer(struct.calcsize(whole), offsets)
+        rest = f"Q{self.known.size - _STREAM.stop}s" + "".join(codes[name] for name in late)
+        self.pack_rest = struct.Struct(f"@{_STREAM.start}s{rest}").pack_into
+        self.pack_grid_and_rest = struct.Struct(f"@3I{_STREAM.start - _GRID.stop}s{rest}").pack_into
+        self.buffer = _ThreadBuffer(struct.calcsize(whole), [offsets[name] for name in codes])
 
 
 def _launch_without_attributes(config: ctypes.Array[ctypes.c_uint64], function: c_void_p, *arguments: object) -> int:
@@ -63,47 +68,92 @@ def _launch_without_attributes(config: ctypes.Array[ctypes.c_uint64], function: 
 
 
 class Launcher:
-    """A loaded kernel of one device."""
+    """A loaded kernel of one device. Its arguments go by the names in the kernel table, in any order.
+
+    `dependent` asks for programmatic dependent launch, which lets the kernel start before the stream's previous one
+    has ended. It needs `Gpu.has_dependent_launch`, and a kernel that calls `wait_for_previous_kernel`.
+    """
 
     def __init__(self, kernel: Kernel, function: c_void_p, device: driver.Device, index: int) -> None:
         self._kernel = kernel
         self._function = function
         self._device = device
         self._index = index
-        self._plain = _Layout(kernel, ())
-        self._layouts: dict[tuple[int, ...], _Layout] = {}
+        self._names = tuple(param.name for param in kernel.params)
+        self._in_order = itemgetter(*self._names)
+        self._plain = _Layout(kernel, self._names, ())
+        self._layouts: dict[tuple[tuple[str, ...], tuple[str, ...]], _Layout] = {}
         self._launch: Callable[..., int] = getattr(driver.library(), "cuLaunchKernelEx", _launch_without_attributes)
 
-    def __call__(self, grid: Grid, threads: int, shared_bytes: int, *args: float | bytes, early: bool = False) -> None:
-        """Launch with `args` in the table's order: pointers as integers (0 for none), arrays as bytes.
+    @property
+    def name(self) -> str:
+        return self._kernel.name
 
-        `early` lets the kernel start before the stream's previous kernel has ended. It needs
-        `Gpu.starts_early`, and a kernel that calls `wait_for_previous_kernel`.
-        """
+    def __call__(
+        self, grid: Grid, threads: int, shared_bytes: int = 0, /, *positional: Argument, **arguments: Argument
+    ) -> None:
+        """Launch once."""
+        try:
+            values = positional or self._in_order(arguments)
+        except KeyError:
+            values = ()
+        if len(values) != len(arguments or positional) or not values:
+            check_names(f"A launch of {self.name}", self._kernel.params, arguments)
         layout, stream = self._plain, current_stream(self._index)
-        buffer, arguments = layout.buffer.parts
-        layout.known.pack_into(
-            buffer, 0, *grid, threads, 1, 1, shared_bytes, stream, _EARLY_START_ADDRESS, early, *args
-        )
-        self._submit(buffer, arguments)
+        buffer, pointers = layout.buffer.parts
+        layout.known.pack_into(buffer, 0, *grid, threads, 1, 1, shared_bytes, stream, 0, 0, *values)
+        self._submit(buffer, pointers)
 
     def bind(
-        self, grid: Grid, threads: int, shared_bytes: int, *args: float | bytes | EllipsisType, early: bool = False
+        self,
+        grid: Grid,
+        threads: int,
+        shared_bytes: int = 0,
+        dependent: bool = False,
+        /,
+        **arguments: Argument | EllipsisType,
     ) -> Callable[..., None]:
-        """A launch to repeat, which takes only the arguments that are `...` here. The others are packed once."""
-        late = tuple([position for position, value in enumerate(args) if value is ...])
-        layout = self._layouts.get(late) or self._layouts.setdefault(late, _Layout(self._kernel, late))
-        values = [value for value in args if value is not ...]
-        known = layout.known.pack(*grid, threads, 1, 1, shared_bytes, 0, _EARLY_START_ADDRESS, early, *values)
-        before, after = known[: _STREAM.start], known[_STREAM.stop :]
+        """A launch to repeat. It takes the arguments that are `...` here, by position, in the order written here."""
+        layout, before, after = self._pack(grid, threads, shared_bytes, dependent, arguments)
         pack, local, index, submit = layout.pack_rest, layout.buffer, self._index, self._submit
 
-        def launch(*values: float | bytes) -> None:
-            buffer, arguments = local.parts
+        def launch(*values: Argument) -> None:
+            buffer, pointers = local.parts
             pack(buffer, 0, before, current_stream(index), after, *values)
-            submit(buffer, arguments)
+            submit(buffer, pointers)
 
         return launch
+
+    def bind_open(
+        self, threads: int, shared_bytes: int = 0, dependent: bool = False, /, **arguments: Argument | EllipsisType
+    ) -> Callable[..., None]:
+        """Like `bind`, but the launch takes a grid and a stream's handle before its arguments."""
+        layout, before, after = self._pack((0, 0, 0), threads, shared_bytes, dependent, arguments)
+        pack, local, block, submit = layout.pack_grid_and_rest, layout.buffer, before[_GRID.stop :], self._submit
+
+        def launch(grid: Grid, stream: int, *values: Argument) -> None:
+            buffer, pointers = local.parts
+            pack(buffer, 0, *grid, block, stream, after, *values)
+            submit(buffer, pointers)
+
+        return launch
+
+    def _pack(
+        self,
+        grid: Grid,
+        threads: int,
+        shared_bytes: int,
+        dependent: bool,
+        arguments: dict[str, Argument | EllipsisType],
+    ) -> tuple[_Layout, bytes, bytes]:
+        """The layout, and what is known of the buffer before and after the stream."""
+        known = {name: value for name, value in arguments.items() if value is not ...}
+        names = tuple(known), tuple([name for name in arguments if name not in known])
+        layout = self._layouts.get(names) or self._layouts.setdefault(names, _Layout(self._kernel, *names))
+        packed = layout.known.pack(
+            *grid, threads, 1, 1, shared_bytes, 0, _DEPENDENT_ADDRESS, dependent, *known.values()
+        )
+        return layout, packed[: _STREAM.start], packed[_STREAM.stop :]
 
     def _submit(self, buffer: object, arguments: object) -> None:
         if current_device() == self._index:

@@ -1,7 +1,7 @@
-"""Descriptors for Hopper's tensor copy engine."""
+"""Tensor maps: the descriptors by which Hopper's Tensor Memory Accelerator (TMA) copies tiles."""
 
 import ctypes
-import functools
+import threading
 from ctypes import c_uint32, c_uint64, c_void_p
 
 from ....plugins.cuda import driver
@@ -12,7 +12,17 @@ _SWIZZLES = {64: 2, 128: 3}
 _FETCH_128_BYTES = 2  # CU_TENSOR_MAP_L2_PROMOTION_L2_128B
 
 
-@functools.lru_cache(maxsize=8192)
+class _Scratch(threading.local):
+    """Aligned room for the driver to write a map."""
+
+    def __init__(self) -> None:
+        room = ctypes.create_string_buffer(_MAP_BYTES + _MAP_ALIGNMENT)
+        self.map = (ctypes.c_char * _MAP_BYTES).from_buffer(room, -ctypes.addressof(room) % _MAP_ALIGNMENT)
+
+
+_scratch = _Scratch()
+
+
 def planes(
     device: driver.Device, rows: int, row_bytes: int, width: int, box_rows: int, box_planes: int, address: int
 ) -> bytes:
@@ -22,8 +32,6 @@ def planes(
     `width` is 64 or 128, and the copy is swizzled to match. A map only describes addresses, so
     it stays right for any tensor that comes to lie there.
     """
-    buffer = ctypes.create_string_buffer(_MAP_BYTES + _MAP_ALIGNMENT)
-    start = ctypes.addressof(buffer) + -ctypes.addressof(buffer) % _MAP_ALIGNMENT
     plane_bytes, box_planes = (row_bytes, 1) if row_bytes % width else (width, box_planes)
     sizes = (c_uint64 * 3)(plane_bytes, rows, row_bytes // plane_bytes)
     strides = (c_uint64 * 2)(row_bytes, plane_bytes)
@@ -32,6 +40,41 @@ def planes(
     layout = 0, _SWIZZLES[width], _FETCH_128_BYTES, 0  # no interleave; zeros outside the tensor
     with device.current():
         driver.call(
-            "cuTensorMapEncodeTiled", c_void_p(start), _UINT8, 3, c_void_p(address), sizes, strides, box, steps, *layout
+            "cuTensorMapEncodeTiled", _scratch.map, _UINT8, 3, c_void_p(address), sizes, strides, box, steps, *layout
         )
-    return ctypes.string_at(start, _MAP_BYTES)
+    return _scratch.map.raw
+
+
+class TensorMap:
+    """`planes` for one shape at any address. Encoding takes microseconds, so it moves the last map that it made."""
+
+    def __init__(
+        self, device: driver.Device, rows: int, row_bytes: int, width: int, box_rows: int, box_planes: int
+    ) -> None:
+        self._form = device, rows, row_bytes, width, box_rows, box_planes
+        self._replace_address = driver.library().cuTensorMapReplaceAddress
+        self._last = -1, b""
+
+    def at(self, address: int) -> bytes:
+        known, encoded = self._last
+        if address != known:
+            scratch = _scratch.map
+            scratch.raw = encoded
+            # The driver may refuse a thread that has no context yet. Encoding lends it one, and reports real errors.
+            moved = encoded and not self._replace_address(scratch, c_void_p(address))
+            encoded = scratch.raw if moved else planes(*self._form, address)
+            self._last = address, encoded
+        return encoded
+
+
+class Placed(dict[TensorMap, bytes]):
+    """The maps of whatever lies at one `address`, each made when it is first looked up."""
+
+    __slots__ = ("address",)
+
+    def __init__(self, address: int) -> None:
+        self.address = address
+
+    def __missing__(self, tensor_map: TensorMap) -> bytes:
+        encoded = self[tensor_map] = tensor_map.at(self.address)
+        return encoded

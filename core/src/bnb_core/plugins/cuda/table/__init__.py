@@ -1,9 +1,9 @@
 """The kernel table: the one list of kernels, which drives both compilation and look-up."""
 
 from . import codec, gather, int8, matmul4, optim
-from .spec import Family, Kernel, Param
+from .spec import Family, Kernel, Param, Struct
 
-__all__ = ["FAMILIES", "KERNELS", "Family", "Kernel", "Param"]
+__all__ = ["FAMILIES", "KERNELS", "Family", "Kernel", "Param", "Struct"]
 
 FAMILIES: dict[str, Family] = {
     family.name: family for module in (codec, gather, int8, matmul4, optim) for family in module.FAMILIES

@@ -10,7 +10,13 @@ _ROWS = "const u8* rows, i32 wide, i64 count, i64 n, i64 k, const u8* codes, {T}
 FAMILIES = (
     Family(
         "gather",
-        variants("gather_4bit", f"{_ROWS}, {SCALES}, f32 book[16]", max_threads=GATHER_THREADS, T=FLOATS)
+        variants(
+            "gather_4bit",
+            f"{_ROWS}, Scales scales, f32 codebook[16]",
+            structs=(SCALES,),
+            max_threads=GATHER_THREADS,
+            T=FLOATS,
+        )
         + variants("gather_int8", f"{_ROWS}, const f32* scales", max_threads=GATHER_THREADS, T=FLOATS),
     ),
 )

@@ -2,13 +2,20 @@
 
 from typing import NamedTuple
 
-from .codec import SCALES
-from .spec import FLOATS, HALVES, Family, Kernel, variants
+from .codec import BIAS, SCALES
+from .spec import FLOATS, HALVES, Family, Kernel, Struct, variants
 
 GENERAL_THREADS = 256
 GENERAL_TOKENS = (1, 4)
 SUM_THREADS = 256
+SUM_OUTPUTS = 4  # of a thread
 
+# The elements of K that a warp takes in a stage.
+WARP_K = 128
+# Where the parts of shared memory begin. matmul4_tile.cuh describes them.
+PAIR_TABLE_OFFSET = 2048
+SLOTS_OFFSET = PAIR_TABLE_OFFSET + 256 * 32 * 4
+SUM_PADDING = 8  # the most words that pad a token's staged sums
 
 PORTABLE, HOPPER = "matmul4_portable", "matmul4_hopper"
 
@@ -48,9 +55,29 @@ TILINGS = (
     Tiling(WGMMA, 224, 64, 16, 12),
 )
 
+# What differs between layers of one shape, but for the packed codes. `custom_codebook` may be null.
+WEIGHT = Struct("Weight", "Scales scales, Bias bias, const f32* custom_codebook", (SCALES, BIAS))
+PRODUCT = Struct("Product", "Weight weight, const i32* starts, T* out, i32 m, i32 n, i32 k, i32 experts", (WEIGHT,))
+# Items dealt evenly: every part gets `each`, and the first `extra` parts one more.
+DEAL = Struct("Deal", "i32 each, i32 extra")
+# A CTA has `row_warps` by 1 << `k_shift` multiplying warps. Tiles of 16 rows are dealt to blockIdx.y, stages of K to
+# blockIdx.z, and a CTA's tiles to its `row_warps`; with wgmma each warp has one, even beyond the CTA's rows.
+# The rest are bytes of shared memory.
+GEOMETRY = Struct(
+    "Geometry",
+    """i32 row_warps, i32 k_shift, i32 stages, Deal row_tiles, Deal k_stages, Deal warp_tiles,
+    i32 w_plane, i32 x_plane, i32 x_offset, i32 slot_bytes, i32 scales_offset, i32 scale_plane""",
+    (DEAL,),
+)
+
 _POINTERS = "const {T}* x, const u8* packed"
-_RESULT = "const {T}* bias, {T}* out"
-_WEIGHTS = f"i32 m, i32 n, i32 k, {SCALES}, f32 book[16], const f32* custom_book, const i32* starts, i32 experts"
+_PRODUCT = "*Product<{T}>, f32 codebook[16]"
+_TILE_CONSTANTS = {
+    "kWarpK": WARP_K,
+    "kPairTableOffset": PAIR_TABLE_OFFSET,
+    "kSlotsOffset": SLOTS_OFFSET,
+    "kSumPadding": SUM_PADDING,
+}
 
 
 def _tiled(family: str, operands: str) -> tuple[Kernel, ...]:
@@ -60,7 +87,8 @@ def _tiled(family: str, operands: str) -> tuple[Kernel, ...]:
         if tiling.family == family
         for kernel in variants(
             tiling.function,
-            f"{operands}, {_RESULT}, f32* partials, {_WEIGHTS}, f32 gain, i32 geometry[15]",
+            f"{operands}, {_PRODUCT}, f32 gain, f32* partials, Geometry geometry",
+            structs=(PRODUCT, GEOMETRY),
             max_threads=32 * tiling.max_warps,
             T=HALVES,
             tokens=[tiling.tokens],
@@ -75,18 +103,21 @@ FAMILIES = (
         "matmul4",
         variants(
             "matmul4_general",
-            f"{_POINTERS}, {_RESULT}, {_WEIGHTS}",
+            f"{_POINTERS}, {_PRODUCT}",
+            structs=(PRODUCT,),
             max_threads=GENERAL_THREADS,
             T=FLOATS,
             tokens=GENERAL_TOKENS,
         )
         + variants(
             "sum_partials",
-            "const f32* partials, const {T}* bias, {T}* out, i32 splits, i32 count, i32 n",
+            "const f32* partials, Weight weight, {T}* out, i32 splits, i32 count, i32 n",
+            structs=(WEIGHT,),
             max_threads=SUM_THREADS,
             T=HALVES,
         ),
+        constants={"kSumOutputs": SUM_OUTPUTS},
     ),
-    Family(PORTABLE, _tiled(PORTABLE, _POINTERS), lowest_arch=80),
-    Family(HOPPER, _tiled(HOPPER, "TensorMap x, TensorMap packed"), only_arch="90a"),
+    Family(PORTABLE, _tiled(PORTABLE, _POINTERS), lowest_arch=80, constants=_TILE_CONSTANTS),
+    Family(HOPPER, _tiled(HOPPER, "TensorMap x, TensorMap packed"), only_arch="90a", constants=_TILE_CONSTANTS),
 )
