@@ -132,3 +132,16 @@ def test_the_check_finds_a_few_zeroed_outputs():
     assert (result - exact).norm() < 4e-3 * exact.norm()
     with pytest.raises(AssertionError, match="outputs are off"):
         assert_near(result, exact)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize(("n", "k"), SHAPES)
+def test_int8_is_a_permission_for_one_call_and_not_for_its_gradient(device, n, k, dtype):
+    packed, state = F.quantize_nf4(torch.randn(n, k, device=device) / k**0.5)
+    dense = F.dequantize_4bit(packed, state).double()
+    for m in 1, 20, 130:
+        x, v = torch.randn(m, k).to(device, dtype).requires_grad_(), torch.randn(m, n).to(device, dtype)
+        y = F.matmul_4bit(x, packed, state, int8=True)
+        assert_near(y, x.double() @ dense.T, 1.2e-2)
+        assert_near(torch.autograd.grad(y, x, v)[0], v.double() @ dense)
+        assert_near(F.matmul_4bit(x, packed, state), x.double() @ dense.T)

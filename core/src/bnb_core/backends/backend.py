@@ -81,11 +81,13 @@ class Backend:
         transposed: bool = False,
         starts: Tensor | None = None,
         epilogue: Epilogue | None = None,
+        int8: bool = False,
     ) -> Product:
         """x·Wᵀ, or x·W if `transposed`, whatever autocast is set to.
 
         With `starts`, W is a stack of experts, the rows of x from `starts[e - 1]` on go to expert e, and there is no
         epilogue. The transposed and the grouped product here are built on this backend's other methods.
+        `int8` permits rounding both operands to 8 bits, and a backend without such a kernel ignores it.
         """
         if starts is not None:
             return functools.partial(composed.by_expert, self, transposed)

@@ -57,9 +57,18 @@ def linear_4bit(x: Tensor, packed: Tensor, state: QuantState, bias: Tensor | Non
 
 
 def matmul_4bit(
-    A: Tensor, B: Tensor, quant_state: QuantState, out: Tensor | None = None, bias: Tensor | None = None
+    A: Tensor,
+    B: Tensor,
+    quant_state: QuantState,
+    out: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    int8: bool = False,
 ) -> Tensor:
-    """A·Wᵀ + bias in A's dtype, where `B` is the packed W or its `.t()`, and `quant_state.shape` is W's."""
+    """A·Wᵀ + bias in A's dtype, where `B` is the packed W or its `.t()`, and `quant_state.shape` is W's.
+
+    `int8` permits rounding A and W's values to 8 bits where that is faster. It adds an error of about 1%.
+    """
     if quant_state is None:
         raise ValueError("matmul_4bit needs quant_state; pass the one that quantize_4bit returned with B")
     weight = quant_state.weight(B)
@@ -70,7 +79,7 @@ def matmul_4bit(
             DeprecationWarning,
             stacklevel=2,
         )
-    return copy_into("out", out, matmul4(A, weight, bias, is_reversed))
+    return copy_into("out", out, matmul4(A, weight, bias, is_reversed, None, int8))
 
 
 def gemv_4bit(

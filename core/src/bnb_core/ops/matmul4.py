@@ -32,23 +32,28 @@ _Call = tuple[Tensor, Weight4, Tensor | None, bool, Tensor | None]
 
 
 def matmul4(
-    x: Tensor, weight: Weight4, bias: Tensor | None = None, transposed: bool = False, starts: Tensor | None = None
-) -> Tensor:
+    x: Tensor, weight: Weight4, bias: Tensor | None = None, transposed: bool = False, starts: Tensor | None = None,
+    int8: bool = False,
+) -> Tensor:  # fmt: skip
     """x·Wᵀ + bias, or x·W + bias if `transposed`, with gradients for `x` and the bias.
 
     With `starts`, W is a stack, the e-th piece of `x.tensor_split(starts)` goes to W[e], and there is no bias.
+    `int8` permits rounding to 8 bits. Gradients, and calls through torch's dispatcher, make no use of it.
     """
     if starts is not None and (bias is not None or weight.codebook is not None):
         raise ValueError("A product with a stack of experts takes no codebook, and no bias; add that to its result")
     if needs_dispatcher(x, weight.packed, bias):
         return _by_operator(x, weight, bias, transposed, starts)
     if is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
-        y: Tensor = Differentiable.apply(_flat, _FLAT, x, bias, transposed, starts, *_flatten(weight))  # type: ignore[no-untyped-call]
+        run = functools.partial(_flat, int8=True) if int8 else _flat
+        y: Tensor = Differentiable.apply(run, _FLAT, x, bias, transposed, starts, *_flatten(weight))  # type: ignore[no-untyped-call]
         return y
-    return _product(x, weight, bias, transposed, starts)
+    return _product(x, weight, bias, transposed, starts, int8)
 
 
-def _product(x: Tensor, weight: Weight4, bias: Tensor | None, transposed: bool, starts: Tensor | None) -> Tensor:
+def _product(
+    x: Tensor, weight: Weight4, bias: Tensor | None, transposed: bool, starts: Tensor | None, int8: bool = False
+) -> Tensor:
     """This is most of a small layer's host time."""
     packed, (blocksize, absmax, codes, book, offset, group), shape, quant_type, codebook = weight
     x, device, dtype, sizes = x.contiguous(), x.device, x.dtype, x.shape
@@ -61,7 +66,7 @@ def _product(x: Tensor, weight: Weight4, bias: Tensor | None, transposed: bool, 
     operands = packed, absmax, codes, book, offset, codebook, bias
     routing = starts if starts is None else (starts.numel(), starts.dtype, starts.device, len(sizes))
     facts = facts_of(
-        operands, backend, device, dtype, sizes and sizes[-1], routing, quant_type, blocksize, group, *shape
+        operands, backend, device, dtype, sizes and sizes[-1], routing, int8, quant_type, blocksize, group, *shape
     )
     product = recall(absmax, transposed, facts)
     if product is None or not x.data_ptr():
@@ -70,7 +75,7 @@ def _product(x: Tensor, weight: Weight4, bias: Tensor | None, transposed: bool, 
             check_memory(name, tensor)
         weight, dense_bias = checked_operands(x, weight, bias, transposed, starts)
         epilogue = None if dense_bias is None else Epilogue(dense_bias)
-        product = backend.prepare_matmul4(x, weight, transposed=transposed, starts=starts, epilogue=epilogue)
+        product = backend.prepare_matmul4(x, weight, transposed=transposed, starts=starts, epilogue=epilogue, int8=int8)
         # An operand that was copied for this call does not last.
         if all(dense is given for dense, given in zip((*weight.tensors, dense_bias), operands, strict=True)):
             remember(absmax, transposed, facts, product)
@@ -93,8 +98,10 @@ def _joined(packed: Tensor, shape: Sequence[int], quant_type: str, codebook: Ten
     return Weight4(packed, Scales(*scales), shape, quant_type, codebook)
 
 
-def _flat(x: Tensor, bias: Tensor | None, transposed: bool, starts: Tensor | None, *weight: Any) -> Tensor:
-    return _product(x, _joined(*weight), bias, transposed, starts)
+def _flat(
+    x: Tensor, bias: Tensor | None, transposed: bool, starts: Tensor | None, *weight: Any, int8: bool = False
+) -> Tensor:
+    return _product(x, _joined(*weight), bias, transposed, starts, int8)
 
 
 def _flat_derivative(

@@ -129,6 +129,7 @@ class CudaBackend(DriverOnly):
         transposed: bool = False,
         starts: Tensor | None = None,
         epilogue: Epilogue | None = None,
+        int8: bool = False,
     ) -> Product:
         inherited = super().prepare_matmul4(x, weight, transposed=transposed, starts=starts, epilogue=epilogue)
         return inherited if transposed else self.matmul4.prepare(x.dtype, weight, epilogue, inherited)
