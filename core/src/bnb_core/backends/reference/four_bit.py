@@ -49,7 +49,7 @@ class _Decoder:
         self._blocksize, self._scales = weight.scales.blocksize, weight.scales.plain()
         self._pairs = _pairs(weight)
         # The strips of one call share their memory, since fresh memory costs a tenth more time in page faults.
-        self._work = self._pairs.new_empty(2, 0, self._ROW)
+        self._work = self._pairs.new_empty(0, self._ROW)
 
     def __call__(self, start: int, stop: int) -> Tensor:
         blocksize = self._blocksize
@@ -62,13 +62,14 @@ class _Decoder:
     def _look_up(self, indices: Tensor) -> Tensor:
         count = indices.numel()
         rows = ceil_div(count, self._ROW)
-        if rows > self._work.shape[1]:
-            self._work = self._pairs.new_empty(2, rows, self._ROW)
-        wide, pairs = self._work[:, :rows]
+        if rows > len(self._work):
+            self._work = self._pairs.new_empty(rows, self._ROW)
+        wide = self._work[:rows]
         part(wide.view(-1), 0, count).copy_(indices)
         if count % self._ROW:
             wide[-1, count % self._ROW :] = 0
-        return part(torch.gather(self._pairs.expand(rows, -1), 1, wide, out=pairs).view(-1), 0, count)
+        # Each index is overwritten by its entry, which torch allows.
+        return part(torch.gather(self._pairs.expand(rows, -1), 1, wide, out=wide).view(-1), 0, count)
 
 
 # For each byte, its two float32 values in one int64, so that one look-up decodes both.
