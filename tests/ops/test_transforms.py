@@ -156,6 +156,28 @@ def test_jacobians_both_ways(layer, matrices, x):
         near(jacobian(layer)(x).diagonal(0, 0, 2).permute(2, 0, 1), matrices)
 
 
+def test_vjp_after_its_transform_has_returned(layer, matrices, x):
+    y, pull_back = torch.func.vjp(layer, x)
+    near(pull_back(y)[0], backwards(matrices, y))
+
+
+def test_a_batch_of_gradients(layer, matrices, x):
+    jacobian = torch.autograd.functional.jacobian(layer, x, vectorize=True)
+    near(jacobian.diagonal(0, 0, 2).permute(2, 0, 1), matrices)
+
+
+def test_hessian(layer, matrices, x):
+    hessian = torch.func.hessian(lambda x: layer(x).square().sum())(x)
+    near(hessian.diagonal(0, 0, 2).permute(2, 0, 1), 2 * matrices.mT @ matrices)
+
+
+@pytest.mark.torch_since("2.8")
+def test_func_grad_in_a_compiled_function(layer, matrices, x):
+    expected = backwards(matrices, 2 * layer(x))
+    torch.compiler.reset()
+    near(torch.compile(torch.func.grad(lambda x: layer(x).square().sum()), backend="aot_eager")(x), expected)
+
+
 def test_functionalize(layer, x):
     assert torch.equal(torch.func.functionalize(layer)(x), layer(x))
 
@@ -182,6 +204,7 @@ def test_gradients_pass_through_an_exported_model(layer, matrices, x):
     y = exported(x.requires_grad_())
     assert torch.equal(y, layer(x))
     near(torch.autograd.grad(y, x, grad)[0], backwards(matrices, grad))
+    near(torch.func.vjp(exported, x.detach())[1](grad)[0], backwards(matrices, grad))
 
 
 def test_second_derivative(layer, matrices, x):

@@ -1,16 +1,22 @@
 """Whether anything in torch is watching operators, and how to get past autograd."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack, _len_torch_function_stack
+from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.nn import Parameter
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _disable_current_modes
 
 below_autograd = torch._C._AutoDispatchBelowAutograd
+# Whether a tensor is a batch of gradients, as `torch.autograd.grad(is_grads_batched=True)` makes them.
+is_batch_of_gradients = torch._C._functorch.is_legacy_batchedtensor
+# The tensor inside one that `torch.func.vjp` wrapped, once that has returned. Any other tensor as it is.
+unwrap_if_dead = torch._C._functorch.unwrap_if_dead
 
 
 def is_watched() -> bool:
@@ -37,12 +43,27 @@ def has_tangents() -> bool:
     return forward_ad._current_level >= 0
 
 
-def is_transformed() -> bool:
-    """Whether this runs inside `vmap`, `grad` or `jvp` of `torch.func`, and not inside `functionalize`."""
+def apply_in_dispatcher(function: Any, run: Callable[..., Tensor], *args: Any) -> Any:
+    """`function.apply(run, *args)` for an operator's autograd kernel, where `run` dispatches further.
+
+    torch refuses that inside `torch.func.grad` or `jvp`. Each of those reaches the kernel in its turn, so the function
+    serves one of them, and leaves differentiation on for the rest.
+    """
     if not _are_functorch_transforms_active():
-        return False
-    functionalize = torch._C._functorch.TransformType.Functionalize
-    return all(each.key() != functionalize for each in torch._C._functorch.get_interpreter_stack() or ())
+        return function.apply(run, *args)
+
+    def run_for_the_rest(*args: Any) -> Tensor:
+        with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
+            return run(*args)
+
+    with enable_single_level_autograd_function():
+        return super(torch.autograd.Function, function).apply(run_for_the_rest, *args)  # type: ignore[attr-defined]
+
+
+def register_vmap(name: str, rule: Callable[..., Any], library: torch.library.Library) -> None:
+    """Give an operator a rule for `vmap`. torch 2.4 takes none, and loops."""
+    if hasattr(torch.library, "register_vmap"):
+        torch.library.register_vmap(name, rule, lib=library)
 
 
 def saves_on_cpu() -> bool:

@@ -1,5 +1,6 @@
 """Differentiates the products, in both directions and to any order. Each is linear in its input, plus a bias."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._torch.autocast import without_autocast
-from .._torch.dispatch import has_tangents, saves_on_cpu, version_of
+from .._torch.dispatch import has_tangents, saves_on_cpu, unwrap_if_dead, version_of
 
 
 class Derivative(NamedTuple):
@@ -39,10 +40,11 @@ def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
 
 
 def _rows(tensor: Tensor) -> Tensor:
-    return tensor.unsqueeze(0).flatten(0, -2)
+    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
-def _keep(ctx: Any, derivative: Derivative, args: Sequence[Any], y: Tensor, forward_too: bool) -> None:
+def _keep(ctx: Any, derivative: Derivative, args: Sequence[Any], y: Tensor) -> None:
+    forward_too = has_tangents()
     ctx.derivative, ctx.args, ctx.saved, ctx.versions = derivative, [*args], [], []
     ctx.set_materialize_grads(False)
     ctx.y_form, trained = (y.shape, y.dtype), derivative.weight
@@ -73,11 +75,17 @@ def _kept(ctx: Any) -> list[Any]:
     args = [*ctx.args]
     for position, tensor in zip(ctx.saved, ctx.saved_tensors, strict=True):
         args[position] = tensor
-    return args
+    return [unwrap_if_dead(arg) if isinstance(arg, Tensor) else arg for arg in args]
 
 
-class _Rules(torch.autograd.Function):
+class Differentiable(torch.autograd.Function):
     """Takes the function that computes the operator, its derivative, and then its arguments."""
+
+    @staticmethod
+    def forward(ctx: Any, run: Callable[..., Tensor], derivative: Derivative, *args: Any) -> Tensor:
+        y = run(*args)
+        _keep(ctx, derivative, args, y)
+        return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -109,31 +117,3 @@ class _Rules(torch.autograd.Function):
             raise NotImplementedError("A quantized weight and its scales have no derivative; give them no tangent")
         total: Tensor = sum(terms[1:], terms[0])
         return total
-
-
-class Differentiable(_Rules):
-    """The form that torch applies quickest."""
-
-    @staticmethod
-    def forward(ctx: Any, run: Callable[..., Tensor], derivative: Derivative, *args: Any) -> Tensor:
-        y = run(*args)
-        _keep(ctx, derivative, args, y, has_tangents())
-        return y
-
-
-class Transformable(_Rules):
-    """The form that `torch.func` needs."""
-
-    @staticmethod
-    def forward(operator: Any, derivative: Derivative, *args: Any) -> Tensor:
-        y: Tensor = operator.registered(*args)
-        return y
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        _keep(ctx, inputs[1], inputs[2:], output, True)
-
-    @staticmethod
-    def vmap(info: Any, dims: tuple[Any, ...], operator: Any, derivative: Derivative, *args: Any) -> tuple[Tensor, int]:
-        batched: tuple[Tensor, int] = operator.batched(info, dims[2:], *args)
-        return batched

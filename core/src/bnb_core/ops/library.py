@@ -8,10 +8,18 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from .._torch.dispatch import arguments_of, below_autograd, is_transformed, is_watched, traceable
+from .._torch.dispatch import (
+    apply_in_dispatcher,
+    arguments_of,
+    below_autograd,
+    is_batch_of_gradients,
+    is_watched,
+    register_vmap,
+    traceable,
+)
 from .checks import check_memory, check_out
 from .flops import count_as_product
-from .gradients import Derivative, Differentiable, Transformable
+from .gradients import Derivative, Differentiable
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -28,7 +36,7 @@ def needs_dispatcher(tensor: Tensor, *others: object) -> bool:
     for other in others:
         if other is not None and isinstance(other, Tensor) and type(other).__torch_dispatch__ is not PLAIN_DISPATCH:
             return True
-    return False
+    return is_batch_of_gradients(tensor)
 
 
 class Operator(NamedTuple):
@@ -68,20 +76,16 @@ class _Registered:
         library.impl(name, self._compute, "CompositeExplicitAutograd")
         library.impl(name, self._differentiate, "Autograd")
         torch.library.register_fake(f"{library.ns}::{name}", operator.fake, lib=library)
-        if operator.rowwise and hasattr(torch.library, "register_vmap"):  # without it, torch loops
-            torch.library.register_vmap(f"{library.ns}::{name}", self.batched, lib=library)
+        if operator.rowwise or operator.derivative:
+            register_vmap(f"{library.ns}::{name}", self._batched, library)
         if operator.is_product:
             count_as_product(packet)
 
     def call(self, *args: Any) -> Any:
         """What `registered` does, without the dispatcher where nothing needs it."""
-        derivative = self._operator.derivative
-        if not needs_dispatcher(args[self._first], *args):
-            return self._apply(self._compute, args)
-        args = tuple(map(traceable, args))
-        if derivative and is_transformed():  # torch.func cannot see a gradient that lies behind the dispatcher
-            return Transformable.apply(self, derivative, *args, *self._defaults[len(args) :])  # type: ignore[no-untyped-call]
-        return self.registered(*args)
+        if needs_dispatcher(args[self._first], *args):
+            return self.registered(*map(traceable, args))
+        return self._apply(self._compute, args)
 
     def _compute(self, *args: Any) -> Any:
         for at, name in self._to_check:
@@ -92,7 +96,7 @@ class _Registered:
     def _apply(self, run: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         derivative = self._operator.derivative
         if derivative and derivative.is_needed(args := args + self._defaults[len(args) :]):
-            return Differentiable.apply(run, derivative, *args)  # type: ignore[no-untyped-call]
+            return apply_in_dispatcher(Differentiable, run, derivative, *args)
         return run(*args)
 
     def _differentiate(self, *args: Any) -> Any:
@@ -104,7 +108,7 @@ class _Registered:
         with below_autograd():
             return self.registered(*args)
 
-    def batched(self, info: Any, dims: tuple[Any, ...], *args: Any) -> tuple[Tensor, int]:
+    def _batched(self, info: Any, dims: tuple[Any, ...], *args: Any) -> tuple[Tensor, int]:
         """The rule for `vmap`."""
         at = [dim if isinstance(arg, Tensor) else None for arg, dim in zip(args, dims, strict=True)]
         if self._operator.rowwise and at[0] is not None and all(dim is None for dim in at[1:]):
