@@ -52,6 +52,12 @@ def train(optimizer, steps):
     return members(optimizer)
 
 
+def offload(optimizer):
+    """Replace each state tensor by a copy that has been to the host."""
+    for state in optimizer.state.values():
+        state.update({k: t.to("cpu", copy=True).to(t.device) for k, t in state.items() if torch.is_tensor(t)})
+
+
 def flat(tensors):
     return torch.cat([tensor.detach().flatten().cpu().double() for tensor in tensors])
 

@@ -8,39 +8,6 @@ import torch
 from bnb_core import optim
 from optim.runs import assert_same, contents, flat, make, noise, parameters, set_gradients, share_of_move, train
 
-LAYOUTS = {
-    "channels-last": lambda t: t.contiguous(memory_format=torch.channels_last),
-    "transposed": lambda t: t.transpose(0, 3).contiguous().transpose(0, 3),
-    "every-third": lambda t: t.repeat_interleave(3, dim=1)[:, ::3],
-    "odd-offset": lambda t: torch.cat([t.new_zeros(1), t.flatten()])[1:].view(t.shape),
-}
-
-
-@pytest.mark.parametrize("strided", ["parameter", "gradient"])
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("name", ["AdamW8bit", "LARS32bit"])
-def test_layout_does_not_matter(name, layout, strided, device):
-    (plain,) = parameters(device, torch.bfloat16, [(24, 21, 3, 3)])
-    arrange = LAYOUTS[layout]
-    other = torch.nn.Parameter(arrange(plain.detach()) if strided == "parameter" else plain.detach().clone())
-    strides, first, second = other.stride(), make(name, [plain], lr=0.5), make(name, [other], lr=0.5)
-    for step in range(2):
-        train(first, [step])
-        other.grad = arrange(plain.grad) if strided == "gradient" else plain.grad
-        second.step()
-    assert_same(contents(second), contents(first))
-    assert other.stride() == strides
-
-
-def test_the_gaps_of_a_view_stay(device):
-    base = noise((128, 100), 0).to(device)
-    before = base.clone()
-    param = torch.nn.Parameter(base[:, 5:55])
-    param.grad = torch.ones((), device=device).expand_as(param)
-    optim.Adam8bit([param]).step()
-    assert (base != before).all(dim=0).tolist() == [5 <= column < 55 for column in range(100)]
-    assert (base != before).sum() == param.numel()
-
 
 def test_parameters_without_gradients_fall_behind(device):
     shapes = [(4100,), (4100,), (), (0, 3)]

@@ -2,6 +2,7 @@
 
 import copy
 import copyreg
+import itertools
 import pickle
 
 import pytest
@@ -9,7 +10,19 @@ import torch
 
 from bnb_core import optim
 from bnb_core.nn import Embedding
-from optim.runs import CLASSES, SHAPES, assert_same, contents, flat, make, members, parameters, through_a_file, train
+from optim.runs import (
+    CLASSES,
+    SHAPES,
+    assert_same,
+    contents,
+    flat,
+    make,
+    members,
+    parameters,
+    share_of_move,
+    through_a_file,
+    train,
+)
 
 NESTED = "__bnb_optimizer_quant_state__"
 
@@ -136,11 +149,73 @@ def test_a_bad_checkpoint_changes_nothing(change, cause, trained):
     assert trained.param_groups[0]["lr"] == 1e-2
 
 
-@pytest.mark.parametrize("other", [optim.Lion8bit, optim.AdEMAMix8bit, torch.optim.AdamW])
+@pytest.mark.parametrize("other", [optim.Lion8bit, optim.AdEMAMix8bit, torch.optim.Adamax, torch.optim.NAdam])
 def test_another_optimizers_checkpoint_is_refused(other, trained):
     train(stranger := other(parameters("cpu")), [0])
     with pytest.raises(ValueError, match="Cannot load the optimizer state"):
         trained.load_state_dict(stranger.state_dict())
+
+
+@pytest.mark.parametrize("bits", [8, 32])
+@pytest.mark.parametrize(("saver", "loader"), list(itertools.permutations(["SGD", "Lion", "RMSprop", "Adagrad"], 2)))
+def test_another_rule_with_as_many_states_is_refused(saver, loader, bits):
+    stranger, optimizer = (make(f"{family}{bits}bit", parameters("cpu")) for family in (saver, loader))
+    train(stranger, [0])
+    with pytest.raises(ValueError, match=r"Cannot load the optimizer state.*kind of optimizer"):
+        optimizer.load_state_dict(stranger.state_dict())
+    assert not optimizer.state
+
+
+@pytest.mark.parametrize(
+    ("name", "saved", "given"),
+    [
+        pytest.param("SGD8bit", {"dampening": 0.1}, {}, id="dampening"),
+        pytest.param("Lion8bit", {"betas": (0.99, 0.9)}, {}, id="falling-betas"),
+        pytest.param("Adagrad8bit", {"eps": 0}, {}, id="no-eps"),
+        pytest.param("RMSprop8bit", {"eps": 0}, {"eps": 0}, id="unusual-alike"),
+    ],
+)
+def test_unusual_options_are_not_taken_for_another_rule(name, saved, given):
+    train(unbroken := make(name, parameters("cpu"), **saved), [0])
+    resumed = twin(unbroken, name, **given)
+    resumed.load_state_dict(unbroken.state_dict())
+    assert_continue_alike(resumed, unbroken)
+
+
+@pytest.mark.parametrize(("bits", "tolerance"), [(32, 1.1e-3), (8, 0.05)])
+@pytest.mark.parametrize(
+    ("theirs", "ours", "options"),
+    [
+        pytest.param(torch.optim.AdamW, "AdamW", {"betas": (0.8, 0.9)}, id="adamw"),
+        pytest.param(torch.optim.Adam, "Adam", {"weight_decay": 5}, id="adam", marks=pytest.mark.torch_since("2.7")),
+        pytest.param(torch.optim.SGD, "SGD", {"momentum": 0.5, "dampening": 0.3}, id="sgd"),
+        pytest.param(torch.optim.SGD, "SGD", {"momentum": 0.5, "nesterov": True}, id="nesterov"),
+        pytest.param(torch.optim.RMSprop, "RMSprop", {"alpha": 0.5}, id="rmsprop"),
+        pytest.param(torch.optim.Adagrad, "Adagrad", {}, id="adagrad"),
+    ],
+)
+def test_a_checkpoint_of_torch_is_converted(theirs, ours, options, bits, tolerance, device):
+    unbroken = theirs(parameters(device), **{"lr": 0.01, "weight_decay": 0.1} | options)
+    start = [p.detach().clone() for p in train(unbroken, range(3))]
+    resumed = twin(unbroken, f"{ours}{bits}bit", lr=5.0)
+    resumed.load_state_dict(through_a_file(unbroken.state_dict()))
+    assert resumed.state[members(resumed)[0]]["state1"].element_size() == bits // 8
+    assert share_of_move(train(resumed, range(3, 6)), train(unbroken, range(3, 6)), start) < tolerance
+
+
+def test_bfloat16_moments_of_torch_are_converted(trained):
+    train(theirs := torch.optim.AdamW(members(trained)), [0])
+    trained.load_state_dict(theirs.state_dict())
+    small = members(trained)[1]
+    assert_same(trained.state[small]["state2"], theirs.state[small]["exp_avg_sq"].float())
+    assert trained.state[small]["step"] == 1
+
+
+@pytest.mark.parametrize("option", ["amsgrad", "maximize"])
+def test_an_option_of_torch_that_cannot_be_honoured_is_refused(option, trained):
+    train(theirs := torch.optim.AdamW(parameters("cpu"), **{option: True}), [0])
+    with pytest.raises(ValueError, match="Cannot load the optimizer state"):
+        trained.load_state_dict(theirs.state_dict())
 
 
 def test_another_number_of_parameters_is_refused(trained):

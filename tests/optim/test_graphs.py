@@ -1,11 +1,15 @@
 """Steps captured in CUDA graphs."""
 
 import copy
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 
-from optim.runs import SHAPES, assert_same, contents, make, members, noise, parameters, set_gradients, train
+from optim.runs import SHAPES, assert_same, contents, make, members, noise, offload, parameters, set_gradients, train
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu")]
 
@@ -65,3 +69,37 @@ def test_the_first_step_cannot_be_captured():
     with pytest.raises(RuntimeError, match="call step"):
         capture(optimizer)
     assert not optimizer.state_dict()["state"].get(0)
+
+
+def add_group(optimizer):
+    optimizer.add_param_group({"params": parameters("cuda")})
+
+
+def add_member(optimizer):
+    optimizer.param_groups[0]["params"].insert(1, parameters("cuda")[0])
+
+
+def clear_state(optimizer):
+    del optimizer.state[members(optimizer)[0]]
+
+
+@pytest.mark.parametrize("change", [add_group, add_member, clear_state, offload])
+def test_steps_go_on_after_a_capture_and_a_change(change):
+    graphed, eager = (make("LAMB8bit", parameters("cuda")) for _ in range(2))
+    train(graphed, [0])
+    capture(graphed)(1)
+    train(eager, [0, 1])
+    for optimizer in (graphed, eager):
+        change(optimizer)
+        train(optimizer, [2])
+    capture(graphed)(3)
+    train(graphed, [4])
+    train(eager, [3, 4])
+    assert_same(contents(graphed), contents(eager))
+
+
+def test_the_same_with_the_drivers_allocator():
+    script = "from optim.test_graphs import *; test_steps_go_on_after_a_capture_and_a_change(add_group)"
+    script += "; assert torch.cuda.get_allocator_backend() == 'cudaMallocAsync'"
+    environment = {**os.environ, "PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
+    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[1], env=environment, check=True)

@@ -7,7 +7,8 @@ import torch
 
 from bnb_core import optim
 from bnb_core._torch import forms
-from optim.runs import assert_same, make, members, parameters, set_gradients
+from bnb_core.ops import optim as ops
+from optim.runs import assert_same, make, members, parameters, set_gradients, train
 
 
 @pytest.fixture(params=["private", "public"])
@@ -40,6 +41,38 @@ def test_forms(other, repeated):
     alive = weakref.ref(first)
     del first, second
     assert alive() is None
+
+
+def test_the_quick_ways_are_taken(monkeypatch, device):
+    """Shared codebooks and their copies included, since the quick comparison refuses a tensor that comes twice."""
+    monkeypatch.setattr(forms, "_describe", None)
+    bumps = []
+    monkeypatch.setattr(forms, "increment_version", bumps.append)
+    optimizer = make("AdamW8bit", params := parameters(device, shapes=[(4096,)] * 3))
+    train(optimizer, [0])
+    optimizer.state[params[0]]["qmap1"] = optimizer.state[params[0]]["qmap1"].clone()
+    train(optimizer, [1])
+    monkeypatch.setattr(ops, "check_batch", None)
+    train(optimizer, [2])
+    assert len(bumps) == (3 if torch.__version__ >= "2.5" else 9)
+
+
+@pytest.mark.parametrize("key", ["parameter", "state2", "qmap1"])
+def test_released_memory_is_noticed_under_a_plan(key, device):
+    optimizer = make("AdamW8bit", params := parameters(device))
+    train(optimizer, range(2))
+    optimizer.state[params[0]].get(key, params[0]).untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="no memory"):
+        optimizer.step()
+
+
+def test_plans_do_not_pile_up():
+    optimizer = make("Lion", params := parameters("cpu", shapes=[(2,)] * 20))
+    train(optimizer, [0])
+    for p in params:
+        p.grad = None
+        optimizer.step()
+        assert sum(plan.size for plan in optimizer._plans.values()) <= 4 * len(params)
 
 
 def add_parameter(optimizer, params):
@@ -76,13 +109,12 @@ CHANGES = {
 }
 
 
-@pytest.mark.gpu
-@pytest.mark.usefixtures("gpu", "_comparison")
+@pytest.mark.usefixtures("_comparison")
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
-def test_a_change_between_steps_is_followed(change):
+def test_a_change_between_steps_is_followed(change, device):
     def run(forgets):
         # The third has 32-bit state, and the fourth no gradient.
-        params = parameters("cuda", shapes=[(64, 64), (64, 64), (100,), (64, 64)])
+        params = parameters(device, shapes=[(64, 64), (64, 64), (100,), (64, 64)])
         optimizer = make("AdamW8bit", list(params))
         for step in range(3):
             set_gradients(params[:3], step)

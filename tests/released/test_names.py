@@ -23,6 +23,12 @@ RETIRED = {
     "bnb_core.cuda.launcher": "Launcher.bind",
     "bnb_core.cuda.matmul4": "Product by_gemm prepare",
     "bnb_core.cuda.matmul4_cost": "beats_gemm choose estimate",
+    "bnb_core.cuda.optim": "Plan.count_step Plan.fits Plan.squares",
+    "bnb_core.cuda.optim_table": "Table Table.chunks Table.items Table.words build_table",
+    "bnb_core.ops.optim": "Update Update.grad_addresses repeat",
+    "bnb_core.optim.members": "Lineup Lineup.find split",
+    "bnb_core.optim.step_counts": "StepCounts.counters StepCounts.reserve StepCounts.uncounted refuse_capture",
+    "bnb_core.optimizer_step": "Batch Batch.books",
     "bnb_core.ops.prepared": "key_of recall remember",
 }
 

@@ -4,8 +4,8 @@
 //          grads     their gradients' addresses, which change too often to be in the table
 //          partials  f32[chunks][warps of a CTA][2]: sums of squares of parameter and direction
 //          clips     f32[count]: what scales each parameter's direction
-// Launch   a CTA takes a chunk of `chunk_size` elements at a time, and each of its warps a block of 256.
-// Needs    at least 256 threads; chunk_size % 256 == 0.
+// Launch   a CTA takes a chunk of `kChunk` elements at a time, and each of its warps a block of 256.
+// Needs    at least 256 threads; ascending codebooks.
 // Ensures  a parameter's result depends neither on the grid nor on the other parameters.
 #include "optim/optim_block.cuh"
 
@@ -18,7 +18,8 @@ DEVICE void optim_write(u64* to, i32 count, const Array<u64, kCount>& words) {
 }
 
 DEVICE void optim_count_step(const u64* table, i32 count) {
-  for (int i = threadIdx.x; i < count; i += blockDim.x) ++*global<i32>(reinterpret_cast<const Row*>(table)[i].counter);
+  for (int i = threadIdx.x; i < count; i += blockDim.x)
+    ++*global<i32>(reinterpret_cast<const Row*>(table)[i].steps_on_device);
 }
 
 DEVICE float2 warp_sum(float2 x) {
@@ -49,12 +50,12 @@ DEVICE void optim_clip(const u64* table, const f32* partials, f32* clips, f32 ma
   if (threadIdx.x > 0) return;
   const f32 limit = max_unorm * (param_norm < 0.f ? sqrtf(sum.x) : param_norm) + slack, norm = sqrtf(sum.y);
   clips[blockIdx.x] = norm > limit ? limit / norm : 1.f;
-  if (row->unorm) *global<f32>(row->unorm) = sum.y;
+  if (row->unorm_vec) *global<f32>(row->unorm_vec) = sum.y;
 }
 
 template <typename R, typename State>
-DEVICE bool is_dense(const Row& row, u64 grad) {
-  u64 misaligned = (row.param | grad) % (row.type == 2 ? 16 : 8);
+DEVICE bool is_dense(const Operands& row, u64 grad) {
+  u64 misaligned = (row.param | grad) % (row.type == kTypeF32 ? 16 : 8);
 #pragma unroll
   for (int k = 0; k < R::kStates; ++k) misaligned |= row.states[k] % (4 * sizeof(typename State::Element));
   return !misaligned && !row.param_layout && !row.grad_layout;
@@ -62,11 +63,10 @@ DEVICE bool is_dense(const Row& row, u64 grad) {
 
 // Given `partials`, it only measures the norms and changes nothing. `clips` may be null.
 template <typename R, typename State, int kTensors>
-DEVICE void update(const u64* table, i32 count, i32 chunk_size, i32 step, const f32* book1, const f32* book2,
-                   f32* partials, const f32* clips, const Array<u64, kTensors>& grads, const Settings& s) {
+DEVICE void update(const u64* table, i32 count, i32 step, f32* partials, const f32* clips,
+                   const Array<u64, kTensors>& grads, const Settings& s) {
   __shared__ Chunk current;
   const volatile Chunk& chunk = current;
-  const State state(book1, book2);
   const Row* rows = reinterpret_cast<const Row*>(table);
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, warps = blockDim.x / kWarp;
 
@@ -76,21 +76,23 @@ DEVICE void update(const u64* table, i32 count, i32 chunk_size, i32 step, const 
     for (int i = threadIdx.x; i < count; i += blockDim.x) {
       const i32 first_chunk = i ? rows[i - 1].end_chunk : 0;
       if ((number < first_chunk) | (number >= rows[i].end_chunk)) continue;
-      const Row row = rows[i];
-      const i64 start = i64(number - first_chunk) * chunk_size, end = min(start + chunk_size, row.n);
+      const Row& entry = rows[i];
+      const Operands row = operands_of<typename State::Element>(entry);
+      const i64 start = i64(number - first_chunk) * kChunk, end = min(start + kChunk, row.n);
       const f32 lr = s.lr_pointer ? *s.lr_pointer : s.lr;
       current = {row,
                  grads[i],
                  start,
                  end,
                  i32(end - start),
-                 step + row.step_offset + (row.counter ? *global<i32>(row.counter) : 0),
+                 step + i32(entry.step_offset) + (entry.steps_on_device ? *global<i32>(entry.steps_on_device) : 0),
                  clips ? lr * clips[i] : lr,
                  __fmaf_rn(-lr, s.decoupled_decay, 1.f),
                  is_dense<R, State>(row, grads[i])};
     }
     __syncthreads();
 
+    const State state(chunk.row, number == blockIdx.x);
     const R rule(s, f32(chunk.step));
     const i32 dense_length = chunk.dense && state.allows_dense && !s.skip_zeros ? chunk.length : 0;
     float2 squares = make_float2(0.f, 0.f);
@@ -110,14 +112,13 @@ DEVICE void update(const u64* table, i32 count, i32 chunk_size, i32 step, const 
   }
 }
 
-template <typename R, int kBits, int kTensors, typename... Fields>
-DEVICE void optim(const u64* table, i32 count, i32 chunk_size, i32 step, const f32* book1, const f32* book2,
-                  f32* partials, const f32* clips, const Array<u64, kTensors>& grads, Fields... fields) {
-  const Settings settings{fields...};
+template <typename R, int kBits, int kTensors>
+DEVICE void optim(const u64* table, i32 count, i32 step, f32* partials, const f32* clips,
+                  const Array<u64, kTensors>& grads, const Settings& settings) {
   if constexpr (kBits == 8) {
-    update<R, ByteState<R::kStates>>(table, count, chunk_size, step, book1, book2, partials, clips, grads, settings);
+    update<R, ByteState<R::kStates>>(table, count, step, partials, clips, grads, settings);
   } else {
-    update<R, FloatState<R::kStates>>(table, count, chunk_size, step, book1, book2, partials, clips, grads, settings);
+    update<R, FloatState<R::kStates>>(table, count, step, partials, clips, grads, settings);
   }
 }
 

@@ -9,7 +9,7 @@ namespace bnb {
 
 // What a CTA is working on. It stays in shared memory, and is volatile so that it does not take up registers.
 struct Chunk {
-  Row row;
+  Operands row;
   u64 grad;
   i64 start, end;
   i32 length;
@@ -52,7 +52,7 @@ DEVICE void move(f32 (&p)[8], const f32 (&direction)[8], f32 step_size, f32 kept
 // `at` numbers the first of eight consecutive elements, so that the warp touches every sector.
 template <int kStates, typename Element>
 DEVICE void prefetch_block(const volatile Chunk& chunk, i32 type, i64 at) {
-  const i64 bytes = at << (type == 2 ? 2 : 1);
+  const i64 bytes = at << (type == kTypeF32 ? 2 : 1);
   prefetch_to_l2(global<u8>(chunk.row.param) + bytes);
   prefetch_to_l2(global<u8>(chunk.grad) + bytes);
 #pragma unroll
@@ -65,14 +65,16 @@ DEVICE void prefetch_block(const volatile Chunk& chunk, i32 type, i64 at) {
 // `first` numbers the lane's first element. When `measuring` it adds to `squares` and changes nothing else.
 //
 // The dense form is the fast one: it needs a whole block of a dense chunk, and no `skip_zeros`. It returns
-// false, having changed nothing, if it meets a gradient that must be dropped.
+// false, having changed nothing, if it meets a gradient that may have to be dropped.
 template <bool kDense, typename R, typename State>
 DEVICE bool update_block(const R& rule, const State& state, const u64* table, const volatile Chunk& chunk, i64 first,
                          bool measuring, float2& squares) {
   constexpr int kStates = R::kStates;
-  constexpr bool kDropsNonFinite = kSame<typename State::Element, u8> && kStates > 1;
+  // A sum of squares that is not finite would become its block's scale, and spoil the other elements.
+  constexpr bool kDrops = kSame<typename State::Element, u8> && R::kSquares >= 0;
+  constexpr u32 kInfinity = 0x7f800000u;
   const Settings& s = rule.s;
-  const volatile Row& row = chunk.row;
+  const volatile Operands& row = chunk.row;
   const i32 type = row.type;
   u32 exists = 0;
 #pragma unroll
@@ -91,17 +93,18 @@ DEVICE bool update_block(const R& rule, const State& state, const u64* table, co
     if (next < chunk.end) prefetch_block<kStates, typename State::Element>(chunk, type, next);
   }
 
-  f32 probe = 0.f;  // stays zero while gradients are finite
-  u32 skipped = 0, dropped = 0;
+  f32 probe = 0.f;
+  u32 moving = exists, finite = 0;
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
     g[i] = __fmul_rn(g[i], s.gradient_scale);
-    probe = __fmaf_rn(g[i], 0.f, probe);
-    skipped |= u32(!kDense && s.skip_zeros && g[i] == 0.f) << i;
-    dropped |= u32(!kDense && kDropsNonFinite && magnitude_bits(g[i]) >= 0x7f800000u) << i;
+    probe = __fmaf_rn(g[i], g[i], probe);
+    moving &= ~(u32(!kDense && s.skip_zeros && g[i] == 0.f) << i);
+    finite |= u32(magnitude_bits(g[i]) < kInfinity) << i;
   }
-  if (kDense && kDropsNonFinite && __any_sync(kAllLanes, probe != 0.f)) return false;
-  const u32 moving = exists & ~(skipped | dropped);
+  // A smaller square is under half an ulp of the largest float, so no sum overflows by it. Testing the new state
+  // instead was measured to make Adam 8% slower for fp32 parameters.
+  if (kDense && kDrops && __any_sync(kAllLanes, !(probe < 0x1p100f))) return false;
   if (s.coupled_decay != 0.f) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) g[i] = __fmaf_rn(s.coupled_decay, p[i], g[i]);
@@ -114,8 +117,14 @@ DEVICE bool update_block(const R& rule, const State& state, const u64* table, co
 #pragma unroll
     for (int k = 0; k < kStates; ++k) before[k] = after[k] = state.decode(fetched, k, i);
     direction[i] = rule(g[i], after);
+    bool dropped = false;
+    if constexpr (kDrops && !kDense) {
+      // With one state, only an overflow is dropped, and a gradient that is not finite shows in the parameter.
+      dropped = moving >> i & 1 && (finite >> i & 1 ? magnitude_bits(after[R::kSquares]) == kInfinity : kStates > 1);
+      moving &= ~(u32(dropped) << i);
+    }
 #pragma unroll
-    for (int k = 0; k < kStates; ++k) states[k][i] = moving >> i & 1 ? after[k] : dropped >> i & 1 ? 0.f : before[k];
+    for (int k = 0; k < kStates; ++k) states[k][i] = moving >> i & 1 ? after[k] : dropped ? 0.f : before[k];
   }
 
   if (measuring) {

@@ -4,22 +4,11 @@
 // returns the direction to move against. It knows nothing of how anything is stored.
 #pragma once
 
-#include "common/types.cuh"
+#include "table.cuh"
 
 namespace bnb {
 
-// What the kernel table calls SETTINGS.
-struct Settings {
-  const f32* lr_pointer;  // supersedes `lr` unless null
-  f32 lr, gradient_scale;
-  f32 coupled_decay;    // adds to the gradient
-  f32 decoupled_decay;  // shrinks the parameter
-  // gain = 1 - beta and the logarithms come from the host's doubles; fp32 would lose them near 1.
-  f32 beta1, gain1, log_beta1, beta2, gain2, log_beta2, log_beta3;
-  f32 eps, dampening, alpha, t_alpha, t_beta3;
-  i32 nesterov, bias_correction, skip_zeros, stochastic;
-  u32 seed;
-};
+using table::Settings;
 
 // a x + b y. Left to choose which product to fuse, the compiler might round two copies of a rule differently.
 DEVICE f32 blend(f32 a, f32 x, f32 b, f32 y) { return __fmaf_rn(a, x, __fmul_rn(b, y)); }
@@ -32,21 +21,21 @@ DEVICE f32 over_root(f32 x, f32 v, f32 eps) {
   return x * reciprocal;
 }
 
-// States are in the order state1, state2, second half of state1.
-template <int kCount, bool kFirst = false>
+// States are in the order state1, state2, second half of state1. State `kSquares`, if any, sums squared gradients.
+template <int kCount, int kSquared = -1, bool kFirst = false>
 struct Rule {
-  static constexpr int kStates = kCount;
+  static constexpr int kStates = kCount, kSquares = kSquared;
   static constexpr bool kDecaysFirst = kFirst;
   const Settings& s;
   DEVICE Rule(const Settings& settings, f32) : s(settings) {}
 };
 
 template <int kCount>
-struct Moments : Rule<kCount> {
+struct Moments : Rule<kCount, 1> {
   // The bias corrections, arranged to cost one multiplication an element.
   f32 root_correction2, scale1, eps;
 
-  DEVICE Moments(const Settings& s, f32 t) : Rule<kCount>(s, t) {
+  DEVICE Moments(const Settings& s, f32 t) : Rule<kCount, 1>(s, t) {
     root_correction2 = s.bias_correction ? sqrtf(-expm1f(t * s.log_beta2)) : 1.f;
     scale1 = s.bias_correction ? root_correction2 / -expm1f(t * s.log_beta1) : 1.f;
     eps = s.eps * root_correction2;
@@ -98,7 +87,7 @@ struct Momentum : Rule<1> {
   }
 };
 
-struct Rmsprop : Rule<1> {
+struct Rmsprop : Rule<1, 0> {
   using Rule::Rule;
   DEVICE f32 operator()(f32 g, f32 (&state)[1]) const {
     state[0] = blend(s.beta1, state[0], s.gain1 * g, g);
@@ -106,7 +95,7 @@ struct Rmsprop : Rule<1> {
   }
 };
 
-struct Adagrad : Rule<1> {
+struct Adagrad : Rule<1, 0> {
   using Rule::Rule;
   DEVICE f32 operator()(f32 g, f32 (&state)[1]) const {
     state[0] = __fmaf_rn(g, g, state[0]);
@@ -114,7 +103,7 @@ struct Adagrad : Rule<1> {
   }
 };
 
-struct Lion : Rule<1, true> {
+struct Lion : Rule<1, -1, true> {
   using Rule::Rule;
   DEVICE f32 operator()(f32 g, f32 (&state)[1]) const {
     const f32 ahead = blend(s.beta1, state[0], s.gain1, g);

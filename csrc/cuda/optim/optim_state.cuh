@@ -1,7 +1,8 @@
 // The two ways that optimizer state is stored: as fp32, or as a byte an element and an absmax a block.
 //
-// Both offer `fetch`, which starts the loads, then `decode`, then `store`. All lanes of a warp call them together.
-// Elements that do not exist read as zero. `kDense` promises that all exist, aligned, and `allows_dense`.
+// All threads of a CTA construct one for each chunk. Then come `fetch`, which starts the loads, then `decode`, then
+// `store`. All lanes of a warp call them together. Elements that do not exist read as zero. `kDense` promises that all
+// exist, aligned, and `allows_dense`.
 #pragma once
 
 #include "common/nearest.cuh"
@@ -12,15 +13,16 @@ namespace bnb {
 template <int kStates>
 struct FloatState {
   using Element = f32;
-  static constexpr bool allows_dense = true;
   struct Fetched {
     f32 values[kStates][8];
   };
 
-  DEVICE FloatState(const f32*, const f32*) {}
+  DEVICE FloatState(const volatile Operands&, bool) {}
+
+  static constexpr bool allows_dense = true;
 
   template <bool kDense>
-  DEVICE Fetched fetch(const volatile Row& row, i64 first, u32 exists) const {
+  DEVICE Fetched fetch(const volatile Operands& row, i64 first, u32 exists) const {
     Fetched fetched;
 #pragma unroll
     for (int k = 0; k < kStates; ++k) {
@@ -38,7 +40,7 @@ struct FloatState {
   DEVICE f32 decode(const Fetched& fetched, int k, int i) const { return fetched.values[k][i]; }
 
   template <bool kDense, int k>
-  DEVICE void store(const volatile Row& row, i64 first, u32 exists, f32 (&x)[8]) const {
+  DEVICE void store(const volatile Operands& row, i64 first, u32 exists, f32 (&x)[8]) const {
     f32* at = global<f32>(row.states[k]) + first;
     if constexpr (kDense) {
       store_dense(at, x);
@@ -51,26 +53,31 @@ struct FloatState {
   }
 };
 
-// An ascending code book in shared memory.
+// An ascending codebook in shared memory.
 template <bool kSigned>
-struct Book {
+struct Codebook {
   f32 values[256];
   i32 boundaries[256];
   BucketTable<kSigned ? 6 : 7, kSigned> table;
+  bool is_exact;
 
-  static DEVICE Book& shared() {
-    __shared__ Book book;
-    return book;
+  static DEVICE Codebook& shared() {
+    __shared__ Codebook codebook;
+    return codebook;
   }
 
-  // All threads of the CTA call this. Returns whether the table is exact, as it is for the dynamic books.
-  DEVICE bool build(const f32* from) {
+  // All threads of the CTA call this. Returns whether the table is exact, as it is for the dynamic codebooks.
+  DEVICE bool become(const f32* from, bool is_first) {
+    const auto differs = [&] { return __float_as_uint(values[threadIdx.x]) != __float_as_uint(from[threadIdx.x]); };
+    if (!is_first && !__syncthreads_or(threadIdx.x < 256 && differs())) return is_exact;
     if (threadIdx.x < 256) {
       values[threadIdx.x] = from[threadIdx.x];
       if (threadIdx.x > 0) boundaries[threadIdx.x] = boundary(from, threadIdx.x);
     }
     __syncthreads();
-    return table.build(boundaries);
+    const bool exact = table.build(boundaries);
+    if (threadIdx.x == 0) is_exact = exact;
+    return exact;
   }
 };
 
@@ -84,7 +91,7 @@ DEVICE u32 warp_maximum(u32 x) {
 #endif
 }
 
-// Only state number 1 has the unsigned book.
+// Only state number 1 has the unsigned codebook.
 template <int kStates>
 struct ByteState {
   using Element = u8;
@@ -95,16 +102,19 @@ struct ByteState {
   };
 
   bool allows_dense;
-  u32 last_negative;  // the highest code of the signed book that is below zero
+  u32 last_negative;  // the highest code of the signed codebook that is below zero
 
-  DEVICE ByteState(const f32* signed_book, const f32* unsigned_book) {
-    allows_dense = Book<true>::shared().build(signed_book);
-    if constexpr (kStates > 1) allows_dense &= Book<false>::shared().build(unsigned_book);
-    last_negative = __syncthreads_count(threadIdx.x < 256 && signed_book[threadIdx.x] < 0.f) - 1;
+  // Each row names its own codebooks, which are nearly always equal to the last row's, whose tables then serve.
+  DEVICE ByteState(const volatile Operands& row, bool is_first) {
+    auto& with_sign = Codebook<true>::shared();
+    allows_dense = with_sign.become(global<f32>(row.codebooks[0]), is_first);
+    if constexpr (kStates > 1)
+      allows_dense &= Codebook<false>::shared().become(global<f32>(row.codebooks[1]), is_first);
+    last_negative = __syncthreads_count(threadIdx.x < 256 && with_sign.values[threadIdx.x] < 0.f) - 1;
   }
 
   template <bool kDense>
-  DEVICE Fetched fetch(const volatile Row& row, i64 first, u32 exists) const {
+  DEVICE Fetched fetch(const volatile Operands& row, i64 first, u32 exists) const {
     Fetched fetched = {{}, {}, exists};
 #pragma unroll
     for (int k = 0; k < kStates; ++k) {
@@ -123,14 +133,14 @@ struct ByteState {
   }
 
   DEVICE f32 decode(const Fetched& fetched, int k, int i) const {
-    const f32* values = k == 1 ? Book<false>::shared().values : Book<true>::shared().values;
+    const f32* values = k == 1 ? Codebook<false>::shared().values : Codebook<true>::shared().values;
     const u32 code = __byte_perm(fetched.codes[k][i / 4], 0, 0x4440 + i % 4);
     return fetched.exists >> i & 1 ? __fmul_rn(values[code], fetched.absmax[k]) : 0.f;
   }
 
   // Needs zeros in the elements that do not exist.
   template <bool kDense, int k>
-  DEVICE void store(const volatile Row& row, i64 first, u32 exists, f32 (&x)[8]) const {
+  DEVICE void store(const volatile Operands& row, i64 first, u32 exists, f32 (&x)[8]) const {
     u32 bits = 0;
 #pragma unroll
     for (int i = 0; i < 8; ++i) bits = max(bits, magnitude_bits(x[i]));
@@ -138,9 +148,9 @@ struct ByteState {
     if (threadIdx.x % kWarp == 0) global<f32>(row.absmax[k])[u64(first) / kBlock] = absmax;
     Normalizer{absmax}(x);
 
-    const auto& book = Book<k != 1>::shared();
+    const auto& codebook = Codebook<k != 1>::shared();
     const auto encode = [&](f32 value) {
-      const u32 code = kDense ? book.table(value) : search(book.boundaries, ordered(value));
+      const u32 code = kDense ? codebook.table(value) : search(codebook.boundaries, ordered(value));
       // A negative value never rounds up to zero, so momentum keeps its direction.
       return k != 1 && value < 0.f ? min(code, last_negative) : code;
     };

@@ -1,41 +1,48 @@
 // How the optimizer kernels find tensors, and move their elements to and from registers.
 #pragma once
 
-#include "common/types.cuh"
+#include "table.cuh"
 
 // Runs the statements with T as a row's type. That changes only a few loads and stores, so choosing at run
 // time saves tripling the kernels. A macro, because NVRTC takes a generic lambda for a host function.
-#define WITH_TYPE(type, ...) \
-  if (type == 1) {           \
-    using T = bf16;          \
-    __VA_ARGS__;             \
-  } else if (type == 2) {    \
-    using T = f32;           \
-    __VA_ARGS__;             \
-  } else {                   \
-    using T = f16;           \
-    __VA_ARGS__;             \
+#define WITH_TYPE(type, ...)     \
+  if (type == kTypeBf16) {       \
+    using T = bf16;              \
+    __VA_ARGS__;                 \
+  } else if (type == kTypeF32) { \
+    using T = f32;               \
+    __VA_ARGS__;                 \
+  } else {                       \
+    using T = f16;               \
+    __VA_ARGS__;                 \
   }
 
 namespace bnb {
 
-constexpr int kBlock = 256;  // elements that share an absmax, and a warp
+using table::Row;
 
-// One parameter's entry in the table that `bnb_core.backends.cuda.optim.table` packs.
-struct Row {
+// What a step needs of a row, with the states in the order of a rule's: state1, state2, second half of state1.
+struct Operands {
   i64 n;
   u64 param;
-  u64 states[3], absmax[3];  // in the order of a rule's states
-  u64 unorm;                 // or 0
-  u64 counter;               // of steps counted on the device, or 0
-  i32 end_chunk;             // the chunks of this row and all before it
-  i32 type;                  // of parameter and gradient
-  // Where in the table, in words, each strided tensor's layout is; 0 when contiguous. A layout is
-  // (size, stride) for each dimension, innermost first, with 0 as the size of the outermost.
-  i32 param_layout, grad_layout;
-  i32 step_offset;  // from the launch's step
-  u32 id;           // keys the random numbers
+  u64 states[3], absmax[3];
+  u64 codebooks[2];
+  i32 type, param_layout, grad_layout;
+  u32 id;
 };
+
+template <typename Element>
+DEVICE Operands operands_of(const Row& row) {
+  return {row.n,
+          row.param,
+          {row.state1, row.state2, row.state1 + row.n * sizeof(Element)},
+          {row.absmax1, row.absmax2, row.absmax1 + u64(row.n + kBlock - 1) / kBlock * sizeof(f32)},
+          {row.qmap1, row.qmap2},
+          row.type,
+          row.param_layout,
+          row.grad_layout,
+          row.id};
+}
 
 // A plain cast: with __cvta_global_to_generic here, NVRTC 13.0 never finishes.
 template <typename T>

@@ -1,10 +1,13 @@
-"""Tells quickly whether many tensors still have the class, dtype, device, shape and strides that they had."""
+"""Quick work on many tensors at once: whether they have kept their forms, and telling autograd of a change."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
+
+_VERSIONS_TAKE_LISTS = torch.__version__ >= "2.5"
 
 
 def _describe(tensors: Sequence[Tensor]) -> list[tuple[object, ...]]:
@@ -22,9 +25,21 @@ def _guards(tensors: Sequence[Tensor]) -> Any:
 
 
 def same_forms_as(tensors: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:
-    """A test that passes only for tensors like these, which it does not keep alive. It may fail for some that are."""
+    """A test that passes only for tensors of these classes, dtypes, devices, shapes and strides.
+
+    It keeps no tensor alive, and may fail for some that are alike.
+    """
     if guards := _guards(tensors):
         count = len(tensors)
         return lambda others: len(others) == count and guards.check(*others)
     described = _describe(tensors)
     return lambda others: _describe(others) == described
+
+
+def mark_changed(tensors: Sequence[Tensor]) -> None:
+    """Let autograd learn that a kernel has written to these, as it does of any in-place operation."""
+    if _VERSIONS_TAKE_LISTS:
+        increment_version(tensors)
+    else:
+        for tensor in tensors:
+            increment_version(tensor)

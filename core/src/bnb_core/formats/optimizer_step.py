@@ -12,6 +12,8 @@ from .sizes import ceil_div
 # Elements of 8-bit state that share an absmax.
 STATE_BLOCKSIZE = 256
 BOOK_KEYS = ("qmap1", "qmap2")
+# In the state of a parameter whose step has been captured in a graph: an int32 that counts the steps since.
+COUNTER_KEY = "steps_on_device"
 
 
 class Rule(NamedTuple):
@@ -20,6 +22,7 @@ class Rule(NamedTuple):
     name: str
     states: int
     decays_gradient: bool = False
+    squares: int | None = None  # which of its states sums squared gradients
 
     @property
     def book_keys(self) -> tuple[str, ...]:
@@ -42,13 +45,13 @@ class Rule(NamedTuple):
 
 # LAMB and LARS differ from Adam and SGD only in setting `max_unorm`.
 RULES = {
-    "adam": Rule("Adam", 2),
-    "lamb": Rule("Adam", 2),
-    "ademamix": Rule("Ademamix", 3),
+    "adam": Rule("Adam", 2, squares=1),
+    "lamb": Rule("Adam", 2, squares=1),
+    "ademamix": Rule("Ademamix", 3, squares=1),
     "momentum": Rule("Momentum", 1, decays_gradient=True),
     "lars": Rule("Momentum", 1, decays_gradient=True),
-    "rmsprop": Rule("Rmsprop", 1, decays_gradient=True),
-    "adagrad": Rule("Adagrad", 1, decays_gradient=True),
+    "rmsprop": Rule("Rmsprop", 1, decays_gradient=True, squares=0),
+    "adagrad": Rule("Adagrad", 1, decays_gradient=True, squares=0),
     "lion": Rule("Lion", 1),
 }
 
@@ -102,23 +105,33 @@ class Batch(NamedTuple):
 
     params: Sequence[Tensor]
     grads: Sequence[Tensor]
-    # By the keys of `Rule.state_layout`, and "unorm_vec" to receive the squared norm of a clipped direction.
+    # By the keys of `Rule.state_layout`. 8-bit state also has `Rule.book_keys`, whose codebooks are usually one tensor
+    # many times. "unorm_vec", if there, receives the squared norm of a clipped direction; see also `COUNTER_KEY`.
     state: Mapping[str, Sequence[Tensor]]
-    # Shared by all. Empty for 32-bit state.
-    books: Sequence[Tensor]
-    # The number of this step, from 1. With `counters`, each is advanced and then added to it.
+    # The number of this step, from 1. With counters, each is advanced and then added to it.
     steps: Sequence[int]
     # Where the parameters are in their optimizer, which gives each its own random rounding.
     positions: Sequence[int] = (0,)
     group: int = 0
-    counters: Sequence[Tensor] = ()
     # Whether some of the state may be in unified memory.
     paged: bool = False
     # If the parameters are shards, this adds a tensor up over the processes that hold the others.
     sum_over_shards: Callable[[Tensor], Tensor] | None = None
 
+    @property
+    def eight_bit(self) -> bool:
+        return "qmap1" in self.state
+
+    @property
+    def counters(self) -> Sequence[Tensor]:
+        return self.state.get(COUNTER_KEY, ())
+
     def noise_id(self, item: int) -> int:
         return ((self.group << 20) + self.positions[item]) % 2**32
+
+
+# Where a batch's tensors lie: by the keys of its state, and by "param" and "grad". It may be 0 for an empty tensor.
+Addresses = Mapping[str, list[int]]
 
 
 def log_beta(beta: float) -> float:

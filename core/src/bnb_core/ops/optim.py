@@ -5,17 +5,14 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
-from ..backends.cuda.optim.launch import Plan
-from ..backends.cuda.runtime.gpu import gpu_for
-from ..backends.reference import optim as reference
-from ..formats.optimizer_step import RULES, Batch, Rule, Settings
-from .checks import check_choice, check_memory
+from .._torch.forms import mark_changed
+from ..backends import backend_for
+from ..formats.optimizer_step import RULES, Addresses, Batch, Rule, Settings
+from .checks import check_choice
 from .library import operator
-from .optim_checks import check_batch, check_dense, check_settings, check_steps
-
-_VERSIONS_TAKE_LISTS = torch.__version__ >= "2.5"
+from .optim_checks import check_batch, check_settings, check_steps
+from .optim_plan import Plan
 
 
 class Update(NamedTuple):
@@ -23,24 +20,12 @@ class Update(NamedTuple):
 
     settings: Settings
     batch: Batch
-    plan: Plan | None = None
-    grad_addresses: list[int] | None = None
+    plan: Plan
+    addresses: Addresses
 
     def run(self) -> None:
-        if self.plan is None or self.grad_addresses is None:
-            reference.update(self.settings, self.batch)
-            return
-        step, clips = (self.settings, self.batch, self.grad_addresses), None
-        self.plan.count_step(self.batch)
-        if self.settings.max_unorm > 0 and self.batch.sum_over_shards is not None:
-            clips = reference.clips_from(self.settings, self.batch, self.plan.squares(*step))
-        self.plan(*step, clips)
-        # Autograd must learn of the change, as it does of any in-place operation.
-        if _VERSIONS_TAKE_LISTS:
-            increment_version(self.batch.params)
-        else:
-            for param in self.batch.params:
-                increment_version(param)
+        self.plan.step(self.settings, self.batch, self.addresses)
+        mark_changed(self.batch.params)
 
 
 def find_rule(optimizer_name: str) -> Rule:
@@ -49,33 +34,23 @@ def find_rule(optimizer_name: str) -> Rule:
 
 
 def prepare(settings: Settings, batch: Batch, plan: Plan | None = None) -> Update:
-    """Check a step, whose gradients have passed `check_dense`. A `plan` that still fits saves most of that."""
-    if update := repeat(settings, batch, plan):
-        return update
-    update = _unplanned(settings, batch)
-    check_batch(settings, batch)
-    gpu = gpu_for(batch.params[0])
-    return update._replace(plan=None if gpu is None else Plan(gpu, settings, batch))
-
-
-def repeat(settings: Settings, batch: Batch, plan: Plan | None) -> Update | None:
-    """The step by an earlier plan, or None unless that still fits."""
-    return _unplanned(settings, batch)._replace(plan=plan) if plan and plan.fits(settings, batch) else None
-
-
-def _unplanned(settings: Settings, batch: Batch) -> Update:
-    """Checks what may change from step to step under one plan."""
+    """Check a step. An earlier `plan` saves most of that if the tensors have kept their forms, wherever they lie."""
     check_settings(settings)
-    check_steps(batch.steps)
+    check_steps(batch.steps, 0 if batch.counters else 1)
+    first = batch.params[0]
     if isinstance(settings.lr, Tensor):
         # Kernels read a rate that is on a GPU when they run, so it can change between replays of a graph.
         lr = settings.lr.reshape(())
-        settings = settings._replace(lr=float(lr) if lr.is_cpu else lr.to(batch.params[0].device, torch.float32))
-    grad_addresses = list(map(Tensor.data_ptr, batch.grads))
-    if not all(grad_addresses):
-        for grad in batch.grads:
-            check_memory("A gradient", grad)
-    return Update(settings, batch, None, grad_addresses)
+        settings = settings._replace(lr=float(lr) if lr.is_cpu else lr.to(first.device, torch.float32))
+
+    backend = backend_for(first)
+    key: tuple[object, ...] = backend, settings.rule, settings.rounding_seed is None, list(batch.state)
+    key += batch.group, batch.positions, batch.paged
+    if plan is None or plan.key != key or not (addresses := plan.locate(batch)):
+        check_batch(settings, batch)
+        plan = Plan(backend.prepare_step(settings, batch), key, batch)
+        addresses = plan.locate(batch, just_checked=True)
+    return Update(settings, batch, plan, addresses)
 
 
 def _update_one(
@@ -86,12 +61,11 @@ def _update_one(
             raise ValueError(f"{key} is None, but the {settings.rule.name} rule needs it")
         return tensor
 
-    check_dense([g])
     state = {key: [need(key)] for key in settings.rule.state_layout(p.shape, eight_bit)}
     if settings.max_unorm > 0 and tensors["unorm_vec"] is not None:
         state["unorm_vec"] = [need("unorm_vec")]
-    books = [need(key) for key in settings.rule.book_keys if eight_bit]
-    prepare(settings, Batch([p], [g], state, books, [step])).run()
+    state |= {key: [need(key)] for key in settings.rule.book_keys if eight_bit}
+    prepare(settings, Batch([p], [g], state, [step])).run()
 
 
 def _no_result(optimizer_name: str, *arguments: object) -> None:

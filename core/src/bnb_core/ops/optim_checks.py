@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 
 from ..formats.codebooks import BOOK_SIZE
-from ..formats.optimizer_step import Batch, Settings
-from .checks import FLOATS, check_choice, check_device, check_memory, checked
+from ..formats.optimizer_step import BOOK_KEYS, COUNTER_KEY, Batch, Settings
+from .checks import FLOATS, check_choice, check_device, checked
 
 _layout = attrgetter("layout")
+# The dtype and length of the state that does not depend on its parameter.
+_FIXED = dict.fromkeys(BOOK_KEYS, (torch.float32, BOOK_SIZE))
+_FIXED |= {"unorm_vec": (torch.float32, 1), COUNTER_KEY: (torch.int32, 1)}
 
 
 def check_dense(grads: Iterable[Tensor]) -> None:
@@ -30,31 +33,28 @@ def check_settings(settings: Settings) -> None:
         )
 
 
-def check_steps(steps: Sequence[int]) -> None:
+def check_steps(steps: Sequence[int], lowest: int = 1) -> None:
     for step in set(steps):
-        if not 1 <= step < 2**31:
+        if not lowest <= step < 2**31:
             raise ValueError(f"Steps count from 1 to 2**31 - 1, but one is {step}")
 
 
 def _check_buffer(name: str, tensor: Tensor, dtype: torch.dtype, length: int, device: torch.device) -> None:
     if checked(name, tensor, dtype, length, device) is not tensor:
         raise ValueError(f"{name} is used in place and must be contiguous; replace it with its .contiguous() copy")
-    check_memory(name, tensor)
 
 
 def check_batch(settings: Settings, batch: Batch) -> None:
+    """All that follows from the forms of the tensors."""
+    check_dense(batch.grads)
     device = batch.params[0].device
-    for key, book in zip(settings.rule.book_keys, batch.books, strict=False):
-        _check_buffer(key, book, torch.float32, BOOK_SIZE, device)
-    for counter in batch.counters:
-        _check_buffer("A step counter", counter, torch.int32, 1, device)
-    for unorm in batch.state.get("unorm_vec", ()):
-        _check_buffer("unorm_vec", unorm, torch.float32, 1, device)
+    for key in _FIXED.keys() & batch.state.keys():
+        for tensor in batch.state[key]:
+            _check_buffer(key, tensor, *_FIXED[key], device)
     for item, (param, grad) in enumerate(zip(batch.params, batch.grads, strict=True)):
         check_choice("A parameter's dtype", param.dtype, FLOATS)
         check_device("A parameter", param, device)
         check_device("A gradient", grad, device)
-        check_memory("A parameter", param)
         if grad.dtype is not param.dtype or grad.numel() != param.numel():
             raise ValueError(
                 f"A gradient must have its parameter's dtype and size, {param.dtype} and {tuple(param.shape)}, "
@@ -66,5 +66,5 @@ def check_batch(settings: Settings, batch: Batch) -> None:
             raise ValueError(
                 "stochastic_rounding is for bfloat16 parameters, but one is float16; put it in a group without it"
             )
-        for key, (shape, dtype) in settings.rule.state_layout(param.shape, bool(batch.books)).items():
+        for key, (shape, dtype) in settings.rule.state_layout(param.shape, batch.eight_bit).items():
             _check_buffer(key, batch.state[key][item], dtype, math.prod(shape), device)

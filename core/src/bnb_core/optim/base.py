@@ -1,7 +1,7 @@
 """What every optimizer shares, whatever its update: overrides, state placement, saving and loading."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -9,14 +9,13 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from .._torch.sharding import local
-from ..backends.cuda.runtime.paging import is_paged
 from ..formats.codebooks import shared_book
+from ..formats.optimizer_step import COUNTER_KEY
 from ..functional.paging import GlobalPageManager, prefetch_tensor
 from ..ops.optim_checks import check_dense
 from .checkpoint import TENSOR_KEYS, flatten, nest
 from .manager import Config, GlobalOptimManager
-from .step_counts import StepCounts
-from .storage import Storage
+from .storage import Storage, is_paged
 
 ARGS_DEFAULTS = {"optim_bits": 32, "min_8bit_size": 4096, "max_unorm": 0.0, "skip_zeros": False}
 
@@ -37,8 +36,8 @@ class Optimizer8bit(torch.optim.Optimizer):
         vars(self).setdefault("args", MockArgs({**ARGS_DEFAULTS, "optim_bits": optim_bits}))
         self.is_paged = is_paged
         self._overrides: dict[tuple[int, int], Config] = {}
+        self.initialized = False
         self._attach()
-        self._forget_steps()
         super().__init__(params, defaults)
 
     def _attach(self) -> None:
@@ -48,11 +47,6 @@ class Optimizer8bit(torch.optim.Optimizer):
         self.name2qmap: dict[str, Tensor] = {}
         self.fill_qmap()
         self._storage = Storage(self.is_paged)
-
-    def _forget_steps(self) -> None:
-        """Drop whatever was derived from earlier state."""
-        self.initialized = False
-        self._step_counts = StepCounts()
 
     def fill_qmap(self) -> None:
         for name, book in (("dynamic", "signed"), ("udynamic", "unsigned")):
@@ -90,13 +84,11 @@ class Optimizer8bit(torch.optim.Optimizer):
 
     def to_gpu(self) -> None:
         """Move state to where its parameter is."""
-        stateful = [p for p in self._positions().values() if self.state.get(p)]
-        for p in stateful:
-            state = self.state[p]
-            for key, value in state.items():
-                if key in TENSOR_KEYS and isinstance(value, Tensor) and not self._storage.holds(p, key, value):
+        for p in self._positions().values():
+            for key, value in (state := self.state.get(p, {})).items():
+                is_own = key in (*TENSOR_KEYS, COUNTER_KEY) and isinstance(value, Tensor)
+                if is_own and not self._storage.holds(p, key, value):
                     state[key] = self._storage.copy(p, key, value)
-        self._step_counts.reserve(stateful)
 
     def prefetch_state(self, p: Tensor) -> None:
         for value in self.state[p].values() if self.is_paged else ():
@@ -121,39 +113,20 @@ class Optimizer8bit(torch.optim.Optimizer):
 
     @torch.no_grad()
     def _step(self) -> None:
-        if self.initialized and self._step_as_before():
-            return
-        grads = [
-            {i: g for i, p in enumerate(group["params"]) if (g := p.grad) is not None} for group in self.param_groups
-        ]
-        for of_group in grads:
-            check_dense(of_group.values())
         if not self.initialized:
             self.check_overrides()
             self.to_gpu()
             self.initialized = True
-        self._update(grads)
+        self._update()
 
-    def _step_as_before(self) -> bool:
-        """Take the step by the last one's checks and plans, if they all still hold."""
-        return False
-
-    def _update(self, grads: Sequence[Mapping[int, Tensor]]) -> None:
-        """`grads` holds each group's gradients by position."""
-        for gindex, group in enumerate(self.param_groups):
-            for pindex in grads[gindex]:
-                p = group["params"][pindex]
-                if not self.state[p]:
-                    self.init_state(group, p, gindex, pindex)
-                self.prefetch_state(p)
-                self.update_step(group, p, gindex, pindex)
-
-    def _snapshot(self, p: Tensor, state: Config) -> Config:
-        """State with its true step, and without paging tags, which would be false of a copy."""
-        state = {key: value.detach() if is_paged(value) else value for key, value in state.items()}
-        if steps := self._step_counts.uncounted(p):
-            state["step"] += steps
-        return state
+    def _update(self) -> None:
+        stepping = {position: (p, p.grad) for position, p in self._positions().items() if p.grad is not None}
+        check_dense(grad for _, grad in stepping.values())
+        for (gindex, pindex), (p, _) in stepping.items():
+            if not self.state[p]:
+                self.init_state(self.param_groups[gindex], p, gindex, pindex)
+            self.prefetch_state(p)
+            self.update_step(self.param_groups[gindex], p, gindex, pindex)
 
     def _saved(self, p: Tensor, state: Config) -> Config:
         return nest(state)
@@ -162,7 +135,7 @@ class Optimizer8bit(torch.optim.Optimizer):
         def pack(_: object, packed: Config) -> None:
             params = dict(zip(_saved_ids(packed), self._positions().values(), strict=True))
             for key in packed["state"].keys() & params:
-                packed["state"][key] = self._saved(params[key], self._snapshot(params[key], packed["state"][key]))
+                packed["state"][key] = self._saved(params[key], _snapshot(packed["state"][key]))
 
         # As a hook, this runs before the user's own, which so see the stored format.
         with self.register_state_dict_post_hook(pack, prepend=True):
@@ -171,6 +144,9 @@ class Optimizer8bit(torch.optim.Optimizer):
     def _conform(self, position: tuple[int, int], p: Tensor, state: Config) -> Config:
         """A flat saved state as `update_step` needs it. Raises `ValueError` if it cannot be."""
         return state
+
+    def _conform_group(self, saved: Config, own: Config) -> Config:
+        return saved
 
     def load_state_dict(self, state_dict: Config, move_to_device: bool = True) -> None:
         """Load a copy, without casting. Unless `move_to_device`, tensors stay where they are until the next step."""
@@ -197,12 +173,15 @@ class Optimizer8bit(torch.optim.Optimizer):
                         raise ValueError(f"Cannot load the optimizer state of parameter {key}: {error}") from None
                     own = {name: state.pop(name) for name in TENSOR_KEYS if isinstance(state.get(name), Tensor)}
                     tensors[p] = {name: copy(p, name, tensor) for name, tensor in own.items()}
-            return {**saved, "state": rest}
+            try:
+                groups = list(map(self._conform_group, saved["param_groups"], self.param_groups))
+            except (ValueError, NotImplementedError) as error:
+                raise ValueError(f"Cannot load the optimizer state of a group: {error}") from None
+            return {**saved, "state": rest, "param_groups": groups}
 
         def put_back(_: object) -> None:
             for p, own in tensors.items():
                 self.state[p].update(own)
-            self._step_counts.reserve(tensors)
 
         # torch would cast the tensors to the parameter's dtype, so they go round it, inside the user's hooks.
         with self.register_load_state_dict_pre_hook(take), self.register_load_state_dict_post_hook(put_back, True):
@@ -212,7 +191,7 @@ class Optimizer8bit(torch.optim.Optimizer):
         if not self.initialized:
             self.check_overrides()  # a copy's parameters belong to no module that the manager knows
         overrides = {at: found for at, p in self._positions().items() if (found := self._override(at, p))}
-        state = defaultdict(dict, {p: self._snapshot(p, state) for p, state in self.state.items()})
+        state = defaultdict(dict, {p: _snapshot(state) for p, state in self.state.items()})
         own = {"state": state, "args": self.args, "is_paged": self.is_paged, "_overrides": overrides}
         return super().__getstate__() | own
 
@@ -222,7 +201,15 @@ class Optimizer8bit(torch.optim.Optimizer):
         vars(self).setdefault("_overrides", {})
         if not hasattr(self, "_storage"):
             self._attach()
-        self._forget_steps()
+        self.initialized = False
+
+
+def _snapshot(state: Config) -> Config:
+    """State with its true step, and without paging tags, which would be false of a copy."""
+    state = {key: value.detach() if is_paged(value) else value for key, value in state.items()}
+    if COUNTER_KEY in state:
+        state["step"] += int(state.pop(COUNTER_KEY))
+    return state
 
 
 def _saved_ids(state_dict: Config) -> list[Any]:

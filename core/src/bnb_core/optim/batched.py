@@ -1,7 +1,6 @@
 """Optimizers that follow one of the update rules, a whole group of parameters at a time."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import repeat
 from operator import itemgetter
@@ -12,21 +11,24 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from .._torch.sharding import is_sharded, local, shard_like, sum_over_shards
-from ..backends.cuda.optim.launch import Plan
-from ..formats.optimizer_step import Batch, Rule, Settings
+from ..backends import backend_for
+from ..formats.optimizer_step import COUNTER_KEY, Batch, Rule
 from ..ops import optim as ops
-from ..ops.optim import Update, find_rule
+from ..ops.optim import find_rule
 from ..ops.optim_checks import check_dense
+from ..ops.optim_plan import Plan
 from .base import ARGS_DEFAULTS, MockArgs, Optimizer8bit
 from .checkpoint import TENSOR_KEYS, conform
+from .foreign import conform_group, from_torch_state
 from .manager import Config
-from .members import Lineup, Members, split
+from .members import Members, split, with_gradients
 from .moments import as_moments, from_moments, has_moments, is_flattened
 from .options import EXTRA_DEFAULTS, check_options, parse_betas, settings_from, uses_8bit
 from .resharding import has_runs, joined_state, local_state
-from .step_counts import refuse_capture
+from .step_counts import StepCounts
 
 _PER_PARAMETER = "update_step", "get_config", "prefetch_state"
+_STEP = Optimizer8bit.step  # before torch wraps it
 
 
 class RuleOptimizer(Optimizer8bit):
@@ -41,15 +43,19 @@ class RuleOptimizer(Optimizer8bit):
         defaults["betas"] = parse_betas(defaults["betas"])
         check_options(self._rule, self._group_config(defaults))
         super().__init__(params, defaults, is_paged=is_paged)
+        self._forget_steps()
 
     @property
     def _rule(self) -> Rule:
         return find_rule(self.optimizer_name)
 
     def _forget_steps(self) -> None:
-        super()._forget_steps()
-        self._plans: dict[tuple[int, int], Plan | None] = {}
-        self._lineup: Lineup | None = None
+        """Drop whatever was derived from earlier state."""
+        self._plans: dict[tuple[int, int, bool], Plan] = {}
+        self._planned = 0  # parameters in those plans
+        self._step_counts = StepCounts()
+        for device in {p.device for p in self.state if isinstance(p, Tensor)}:
+            self._step_counts.keep_ready(device, len(self.state))
 
     def __getstate__(self) -> Config:
         return super().__getstate__() | {"optimizer_name": self.optimizer_name}
@@ -58,6 +64,7 @@ class RuleOptimizer(Optimizer8bit):
         if "args" not in state and not hasattr(self, "args"):
             state = self._class_settings() | state
         super().__setstate__(state)
+        self._forget_steps()
         for group in self.param_groups:
             for name in self.defaults.keys() & EXTRA_DEFAULTS.keys():
                 group.setdefault(name, self.defaults[name])
@@ -85,7 +92,7 @@ class RuleOptimizer(Optimizer8bit):
         return as_moments(state, self._rule) if state and is_flattened(p) else super()._saved(p, state)
 
     def _conform(self, position: tuple[int, int], p: Tensor, state: Config) -> Config:
-        if has_moments(state):
+        if has_moments(state := from_torch_state(state, self._rule)):
             books = self._books(self.get_config(*position, self.param_groups[position[0]]), p)
             return conform(from_moments(state, self._rule, p, books), self._rule, local(p).shape)
         if is_sharded(p) or has_runs(state, self._rule):
@@ -93,10 +100,14 @@ class RuleOptimizer(Optimizer8bit):
         if self._replaces("init_state"):
             return state
         shape = p.shape
-        # Entries of its own show that a subclass may be updating something else, such as a projection of `p`.
-        if state.keys() - {"step", *TENSOR_KEYS} and isinstance(state.get("state1"), Tensor):
+        # A subclass that drives the step may update something else, such as a projection of `p`. The step checks it.
+        drives = self._replaces("update_step") or inspect.unwrap(type(self).step) is not _STEP
+        if (drives or state.keys() - {"step", *TENSOR_KEYS}) and isinstance(state.get("state1"), Tensor):
             shape = state["state1"].shape[self._rule.states == 3 :]
         return conform(state, self._rule, shape)
+
+    def _conform_group(self, saved: Config, own: Config) -> Config:
+        return conform_group(saved, own, self._group_config({}), self._rule)
 
     def _books(self, config: Config, p: Tensor) -> list[Tensor]:
         """The code books of new state, of which 32-bit state has none."""
@@ -113,7 +124,7 @@ class RuleOptimizer(Optimizer8bit):
         for key, book in zip(self._rule.book_keys, books, strict=False):
             state[key] = self._storage.copy(p, key, book)
         if config["max_unorm"] > 0:
-            state["unorm_vec"] = _new_unorm(p)
+            state["unorm_vec"] = self._new_unorm(p)
         self.state[p].update(step=0, **state)
 
     @torch.no_grad()
@@ -121,97 +132,70 @@ class RuleOptimizer(Optimizer8bit):
         """Take one step for `p` alone."""
         if p.grad is None:
             raise ValueError("update_step needs a parameter that has a gradient")
-        check_dense([p.grad])
-        self._step_counts.reserve([p])
-        members = Members(gindex, [pindex], [p], [p.grad], [self.state[p]])
-        update = ops.prepare(*self._batch(group, members), self._plans.get((gindex, pindex)))
-        self._plans[gindex, pindex] = update.plan
-        _run(update, members)
+        self._take([Members(gindex, [pindex], [p], [p.grad], [self.state[p]])], {gindex: group})
 
-    def _update(self, grads: Sequence[Mapping[int, Tensor]]) -> None:
-        self._lineup, groups = None, self.param_groups
-        # One launch must not update a parameter twice.
-        repeats = any(len(set(map(id, group["params"]))) < len(group["params"]) for group in groups)
-        if repeats or self._replaces(*_PER_PARAMETER):
-            super()._update(grads)
-            return
-        batches = [each for gindex, group in enumerate(groups) for each in self._batches(gindex, group, grads[gindex])]
-        # Everything is checked before anything changes.
-        updates = [
-            ops.prepare(*self._batch(groups[each.gindex], each), self._plans.get(each.position)) for each in batches
-        ]
-        self._plans = {each.position: update.plan for each, update in zip(batches, updates, strict=True)}
-        for update, members in zip(updates, batches, strict=True):
-            _run(update, members)
-        # A plan sees only the local part of a sharded parameter.
-        if all(self._plans.values()) and not self._has_overrides and not any(is_sharded(b.params[0]) for b in batches):
-            self._lineup = Lineup(groups, self.state, batches)
-
-    def _step_as_before(self) -> bool:
-        if self._lineup is None or self._has_overrides or self._replaces(*_PER_PARAMETER):
-            return False
+    def _update(self) -> None:
         groups = self.param_groups
-        if (batches := self._lineup.find(groups, self.state, self._rule.book_keys)) is None:
-            return False
-        found = (ops.repeat(*self._batch(groups[each.gindex], each), self._plans[each.position]) for each in batches)
-        if len(updates := list(filter(None, found))) < len(batches):
-            return False
+        if self._replaces(*_PER_PARAMETER) or (stepping := with_gradients(groups, self.state)) is None:
+            return super()._update()
+        if not all(all(members.states) for members in stepping):
+            check_dense(grad for members in stepping for grad in members.grads)
+            for gindex, pindices, params, _, states in stepping:
+                for pindex, p, state in zip(pindices, params, states, strict=True):
+                    if not state:
+                        self.init_state(groups[gindex], p, gindex, pindex)
+                states[:] = map(self.state.__getitem__, params)
+        overridden = self._overrides or self.mng.pid2config or self.mng.index2config
+        keys, batches = ("qmap1", COUNTER_KEY) if self._step_counts.in_use else ("qmap1",), []
+        for each in stepping:
+            overrides = map(self._override, zip(repeat(each.gindex), each.pindices), each.params)
+            batches += split(each, keys, overrides if overridden else None)
+        self._take(batches, groups)
+
+    def _take(self, batches: list[Members], groups: list[Config] | dict[int, Config]) -> None:
+        """Every step ends here. All of it is checked before anything changes."""
+        updates = [self._prepare(members, groups[members.gindex]) for members in batches]
         for update, members in zip(updates, batches, strict=True):
-            _run(update, members)
-        return True
+            update.run()
+            for state, step in zip(members.states, update.batch.steps, strict=True):
+                state["step"] = step
 
-    @property
-    def _has_overrides(self) -> bool:
-        return bool(self._overrides or self.mng.pid2config or self.mng.index2config)
+    def _prepare(self, members: Members, group: Config) -> ops.Update:
+        settings = settings_from(self._rule, self.get_config(*members.position, group))
+        batch = self._batch(members, settings.rule, settings.max_unorm > 0)
+        key = (*members.position, bool(batch.counters))
+        update = ops.prepare(settings, batch, earlier := self._plans.get(key))
+        if update.plan is not earlier:
+            # Plans outlast the steps that skip their parameters, as those of an offloading trainer do, within bounds.
+            self._planned += update.plan.size - (earlier.size if earlier else 0)
+            if self._planned > 4 * len(self.state):
+                self._plans, self._planned = {}, update.plan.size
+            self._plans[key] = update.plan
+        return update
 
-    def _batches(self, gindex: int, group: Config, grads: Mapping[int, Tensor]) -> Iterator[Members]:
-        """A group's parameters that have gradients, each with state, in batches that can share a launch."""
-        pindices = list(grads)
-        params = list(map(group["params"].__getitem__, pindices))
-        states = list(map(self.state.__getitem__, params))
-        if not all(states):
-            for pindex, p, state in zip(pindices, params, states, strict=True):
-                if not state:
-                    refuse_capture(p)
-                    self.init_state(group, p, gindex, pindex)
-            states = list(map(self.state.__getitem__, params))
-            self._step_counts.reserve(params)
-        overrides = map(self._override, zip(repeat(gindex), pindices), params) if self._has_overrides else None
-        return split(Members(gindex, pindices, params, list(grads.values()), states), self._rule.book_keys, overrides)
-
-    def _batch(self, group: Config, members: Members) -> tuple[Settings, Batch]:
+    def _batch(self, members: Members, rule: Rule, clips: bool) -> Batch:
         gindex, pindices, params, grads, states = members
-        settings = settings_from(self._rule, self.get_config(gindex, pindices[0], group))
-        counters = self._step_counts.counters(params)
-        eight_bit = "qmap1" in states[0]
-        keys = list(settings.rule.state_layout((), eight_bit))
-        if settings.max_unorm > 0:
+        if backend_for(params[0]).is_capturing(device := params[0].device):
+            self._step_counts.hand_out(device, states)
+        else:
+            self._step_counts.keep_ready(device, len(self.state))
+        eight_bit, counted = "qmap1" in states[0], COUNTER_KEY in states[0]
+        keys = [*rule.state_layout((), eight_bit), *rule.book_keys * eight_bit, *[COUNTER_KEY] * counted]
+        if clips:
             keys.append("unorm_vec")
             for p, state in zip(params, states, strict=True):
                 if "unorm_vec" not in state:
-                    state["unorm_vec"] = _new_unorm(p)
+                    state["unorm_vec"] = self._new_unorm(p)
         try:
             columns = {key: list(map(itemgetter(key), states)) for key in keys}
-            books = [states[0][key] for key in settings.rule.book_keys if eight_bit]
-            advance = 0 if counters else 1
+            advance = 0 if counted else 1
             steps = [state["step"] + advance for state in states]
         except KeyError as error:
             raise ValueError(f"A parameter's state lacks {error}; clear it to start that parameter afresh") from None
-        batch = Batch(params, grads, columns, books, steps, pindices, gindex, counters, self.is_paged)
-        if is_sharded(params[0]):
-            batch = batch._replace(
-                params=list(map(local, params)),
-                grads=list(map(shard_like, grads, params)),
-                sum_over_shards=partial(sum_over_shards, params[0]),
-            )
-        return settings, batch
+        if not is_sharded(params[0]):
+            return Batch(params, grads, columns, steps, pindices, gindex, self.is_paged)
+        shards = list(map(local, params)), list(map(shard_like, grads, params))
+        return Batch(*shards, columns, steps, pindices, gindex, self.is_paged, partial(sum_over_shards, params[0]))
 
-
-def _new_unorm(p: Tensor) -> Tensor:
-    return torch.zeros(1, dtype=torch.float32, device=p.device)
-
-
-def _run(update: Update, members: Members) -> None:
-    update.run()
-    for state, step in zip(members.states, update.batch.steps, strict=True):
-        state["step"] = step
+    def _new_unorm(self, p: Tensor) -> Tensor:
+        return self._storage.empty(p, "unorm_vec", (1,), torch.float32).zero_()

@@ -1,14 +1,15 @@
 """Which parameters share a launch. With many small ones this outlasts the GPU's work, so the loops are `map`s."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from itertools import repeat
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from itertools import chain, compress, islice, repeat
 from operator import attrgetter, is_, is_not, itemgetter
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .._torch.sharding import is_sharded, layout
+from .._torch.sharding import in_process_group, is_sharded, layout
+from ..ops.optim_plan import identity
 from .manager import Config
 
 _grad = attrgetter("grad")
@@ -18,7 +19,7 @@ class Members(NamedTuple):
     """Parameters of one group, with their positions in it."""
 
     gindex: int
-    pindices: list[int]
+    pindices: Sequence[int]
     params: list[Tensor]
     grads: list[Tensor]
     states: list[Config]
@@ -28,59 +29,45 @@ class Members(NamedTuple):
         return self.gindex, self.pindices[0]
 
 
-def _take(column: Sequence[Any], items: Sequence[int]) -> list[Any]:
-    return list(itemgetter(*items)(column)) if len(items) > 1 else [column[items[0]]]
+def with_gradients(groups: Sequence[Config], state: Mapping[Tensor, Config]) -> list[Members] | None:
+    """Each group's parameters that have a gradient. None if one is listed twice, which no launch may update."""
+    found = []
+    for gindex, group in enumerate(groups):
+        params = group["params"]
+        grads = list(map(_grad, params))
+        pindices: Sequence[int] = range(len(params))
+        if any(map(is_, grads, repeat(None))):
+            present = list(map(is_not, grads, repeat(None)))
+            pindices, params, grads = (list(compress(column, present)) for column in (pindices, params, grads))
+        if params:
+            found.append(Members(gindex, pindices, params, grads, []))
+    count, states = sum(len(each.params) for each in found), iter(state.values())
+    # The state is usually in this very order, which saves looking it up.
+    if count != len(state) or not all(map(is_, chain(*(each.params for each in found)), state)):
+        identities = list(map(identity, chain(*(each.params for each in found))))
+        if len(set(identities)) < count:
+            return None
+        states = map(defaultdict(dict, zip(map(identity, state), states, strict=True)).__getitem__, identities)
+    for each in found:
+        each.states.extend(islice(states, len(each.params)))
+    return found
 
 
-def _books(members: Members, key: str) -> Iterator[Tensor | None]:
-    return map(dict.get, members.states, repeat(key))
-
-
-def split(members: Members, book_keys: Sequence[str], overrides: Iterable[Config] | None) -> Iterator[Members]:
-    """By device, code books, sharding and overrides."""
+def split(members: Members, keys: Iterable[str], overrides: Iterable[Config] | None) -> list[Members]:
+    """By device, by which of `keys` the state has, by sharding and by overrides."""
     traits: list[list[Hashable]] = [list(map(Tensor.get_device, members.params))]
-    traits += [list(map(id, _books(members, key))) for key in book_keys]
-    if any(map(is_sharded, set(map(type, members.params)))):
+    traits += [[key in state for state in members.states] for key in keys]
+    if in_process_group() and any(map(is_sharded, set(map(type, members.params)))):
         traits.append(list(map(layout, members.params)))
     if overrides is not None:
         traits.append([(*override, *map(id, override.values())) for override in overrides])
+    if not (traits := [trait for trait in traits if trait.count(trait[0]) < len(trait)]):
+        return [members]
     batches = defaultdict(list)
-    for item, key in enumerate(zip(*traits, strict=True)):
+    for item, key in enumerate(traits[0] if len(traits) == 1 else zip(*traits, strict=True)):
         batches[key].append(item)
-    for items in batches.values():
-        yield Members(members.gindex, *(_take(column, items) for column in members[1:]))
+    return [Members(members.gindex, *(_take(column, items) for column in members[1:])) for items in batches.values()]
 
 
-class Lineup:
-    """Where the members of a step's batches were, in their groups and in the state. It keeps none alive."""
-
-    def __init__(self, groups: Sequence[Config], state: Mapping[Tensor, Config], batches: Sequence[Members]) -> None:
-        slots = {id(p): slot for slot, p in enumerate(state)}
-        self._places = [(each.gindex, each.pindices, [slots[id(p)] for p in each.params]) for each in batches]
-        self._sizes = [len(state), *(len(group["params"]) for group in groups)]
-        self._gradients = sum(len(each.params) for each in batches)
-
-    def find(
-        self, groups: Sequence[Config], state: Mapping[Tensor, Config], book_keys: Sequence[str]
-    ) -> list[Members] | None:
-        """The same batches, or None if something has changed that their plans would not notice."""
-        if [len(state), *(len(group["params"]) for group in groups)] != self._sizes:
-            return None
-        grads = [list(map(_grad, group["params"])) for group in groups]
-        if sum(sum(map(is_not, of_group, repeat(None))) for of_group in grads) != self._gradients:
-            return None
-        # Hashing a tensor is slow, so the state is read by position.
-        keys, states, batches = list(state), list(state.values()), []
-        for gindex, pindices, slots in self._places:
-            params = _take(groups[gindex]["params"], pindices)
-            members = Members(gindex, pindices, params, _take(grads[gindex], pindices), _take(states, slots))
-            books = (map(is_, _books(members, key), repeat(members.states[0].get(key))) for key in book_keys)
-            if (
-                not all(map(is_, params, _take(keys, slots)))
-                or any(map(is_, members.grads, repeat(None)))
-                or not all(members.states)
-                or not all(map(all, books))
-            ):
-                return None
-            batches.append(members)
-        return batches
+def _take(column: Sequence[Any], items: Sequence[int]) -> list[Any]:
+    return list(itemgetter(*items)(column)) if len(items) > 1 else [column[items[0]]]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...formats.optimizer_step import STATE_BLOCKSIZE, Batch, Settings
+from ...formats.optimizer_step import STATE_BLOCKSIZE, Addresses, Batch, Settings
 from ...formats.scales import Scales
 from ...formats.sizes import ceil_div
 from .blocks import normalize, strips
@@ -52,10 +52,10 @@ class _Strip:
         count = batch.params[item].numel()
         for number, half in settings.rule.slots:
             state = batch.state[f"state{number}"][item].view(-1)[half * count :][start:stop]
-            if batch.books:
+            if batch.eight_bit:
                 absmax = batch.state[f"absmax{number}"][item].view(-1, ceil_div(count, STATE_BLOCKSIZE))[half]
                 blocks = slice(start // STATE_BLOCKSIZE, ceil_div(stop, STATE_BLOCKSIZE))
-                self.stores.append(EncodedState(state, absmax[blocks], batch.books[number - 1]))
+                self.stores.append(EncodedState(state, absmax[blocks], batch.state[f"qmap{number}"][item]))
             else:
                 self.stores.append(_Floats(state))
         self.home, self.place = _locate(batch.params[item], start, stop)
@@ -67,10 +67,13 @@ class _Strip:
         before = [store.load() for store in self.stores]
         self.direction, self.states = ADVANCE[settings.rule.name](settings, step, decayed, *before)
         self.still: Tensor | None = None
+        if batch.eight_bit and settings.rule.squares is not None:
+            # A square that is not finite would become its block's scale, and spoil the other elements.
+            overflows = self.states[settings.rule.squares].isinf()
+            dropped = torch.where(gradient.isfinite(), overflows, settings.rule.states > 1)
+            self._hold(dropped, [gradient.new_zeros(())] * len(before))
         if settings.skip_zeros:
             self._hold(gradient == 0, before)
-        if batch.books and settings.rule.states > 1:
-            self._hold(~gradient.isfinite(), [gradient.new_zeros(())] * len(before))
 
     def _hold(self, where: Tensor, states: list[Tensor]) -> None:
         """Leave some elements of the parameter as they are, and give them these states."""
@@ -142,5 +145,16 @@ def update(settings: Settings, batch: Batch) -> None:
 
 
 class Step:
+    """What `Backend.prepare_step` returns. A subclass may keep whatever it derives from the first batch, but no tensor.
+
+    It is called for batches whose tensors have the forms (dtype, device, shape and strides) of that one, with the same
+    keys, positions and group, under the same rule. Any address, step number or other setting may differ. Parameters
+    and gradients may have any strides, and each pair its own dtype; state is contiguous.
+    """
+
     def __init__(self, settings: Settings, batch: Batch) -> None:
-        self.settings, self.batch = settings, batch
+        pass
+
+    def __call__(self, settings: Settings, batch: Batch, addresses: Addresses) -> None:
+        """Update the parameters and their state in place. `settings.lr` is a float, or a float32 on their device."""
+        update(settings, batch)

@@ -18,14 +18,20 @@ def _average(old: Tensor, new: Tensor, beta: float) -> Tensor:
     return (old * beta).add_(new, alpha=1 - beta)
 
 
+def _average_square(old: Tensor, new: Tensor, beta: float) -> Tensor:
+    """In this order it overflows no sooner than its result does."""
+    return (old * beta).addcmul_(new * (1 - beta), new)
+
+
 def _over_root(x: Tensor, v: Tensor, eps: float) -> Tensor:
     return x / v.sqrt().add_(eps)
 
 
 def _moments(s: Settings, t: int, g: Tensor, m: Tensor, v: Tensor, extra: Tensor | float = 0.0) -> Result:
-    m, v = _average(m, g, s.beta1), _average(v, g * g, s.beta2)
+    m, v = _average(m, g, s.beta1), _average_square(v, g, s.beta2)
     correction1, correction2 = (1 - s.beta1**t, 1 - s.beta2**t) if s.bias_correction else (1.0, 1.0)
-    return _over_root((m / correction1).add_(extra), v / correction2, s.eps), [m, v]
+    root = math.sqrt(correction2)
+    return _over_root((m / correction1).add_(extra).mul_(root), v, s.eps * root), [m, v]
 
 
 def _ademamix(s: Settings, t: int, g: Tensor, m: Tensor, v: Tensor, slow: Tensor) -> Result:
@@ -45,7 +51,7 @@ def _momentum(s: Settings, t: int, g: Tensor, m: Tensor) -> Result:
 
 
 def _rmsprop(s: Settings, t: int, g: Tensor, v: Tensor) -> Result:
-    v = _average(v, g * g, s.beta1)
+    v = _average_square(v, g, s.beta1)
     return _over_root(g, v, s.eps), [v]
 
 
