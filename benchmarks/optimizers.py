@@ -1,5 +1,8 @@
 """Wall time of one optimizer step, beside torch's fused AdamW and bitsandbytes."""
 
+import statistics
+from time import perf_counter
+
 import torch
 
 import harness
@@ -61,6 +64,36 @@ def measure_variants(library):
     return times
 
 
+def offload(optimizer):
+    """Replace each state tensor by a copy that has been to the host, as an offloading trainer does."""
+    for state in optimizer.state.values():
+        state.update({key: value.cpu().cuda() for key, value in state.items() if torch.is_tensor(value)})
+
+
+def after(work, optimizer, rounds=9):
+    """Milliseconds of a step that follows `work`."""
+    seconds = []
+    for _ in range(rounds):
+        work()
+        torch.cuda.synchronize()
+        start = perf_counter()
+        optimizer.step()
+        torch.cuda.synchronize()
+        seconds.append(perf_counter() - start)
+    return statistics.median(seconds) * 1e3
+
+
+def measure_offloading(library):
+    """Only the step is timed. The copies leave the CPU's caches cold, so one case makes them for another optimizer."""
+    optimizer, other = (library.optim.AdamW8bit(parameters(WORKLOADS["448 × 16×4096"], torch.bfloat16)) for _ in "12")
+    times = {"never": milliseconds(optimizer, rounds=31)}
+    other.step()
+    times["never, but another's before every step"] = after(lambda: offload(other), optimizer)
+    offload(optimizer)
+    times["once"] = milliseconds(optimizer, rounds=31)
+    return times | {"before every step": after(lambda: offload(optimizer), optimizer)}
+
+
 def measure(library):
     found = {"adamw": {}, "families": {}}
     for workload, shapes in WORKLOADS.items():
@@ -69,7 +102,7 @@ def measure(library):
         # float16 is the 16-bit type that all of bitsandbytes' kernels take.
         found["families"][workload] = measure_families(library, parameters(shapes, torch.float16))
     torch.cuda.empty_cache()
-    return found | {"variants": measure_variants(library)}
+    return found | {"variants": measure_variants(library), "offloading": measure_offloading(library)}
 
 
 def beside(ours, other):
@@ -105,6 +138,14 @@ def main():
     harness.print_table(
         ["`AdamW8bit`, 15 × 4096×4096, bfloat16", "Ours", "bitsandbytes"],
         ([name, f"{time:.2f}", beside(time, upstream("variants", name))] for name, time in ours["variants"].items()),
+    )
+    plain = ours["offloading"]["never"]
+    harness.print_table(
+        ["State offloaded, 448 × 16×4096", "Ours", "Against never (once: at most 1.5×)", "bitsandbytes"],
+        (
+            [name, f"{ms:.2f}", f"{ms / plain:.2f}×", beside(ms, upstream("offloading", name))]
+            for name, ms in ours["offloading"].items()
+        ),
     )
 
 
