@@ -61,6 +61,15 @@ def round_like(dense, model):
                 (stack.mT if target.is_transposed else stack).copy_(F.dequantize_4bit(layer.weight, layer.quant_state))
 
 
+def test_the_hooks_of_experts_run_once():
+    model, seen = build("mixtral"), []
+    experts = model.model.layers[0].mlp.experts
+    experts._register_state_dict_hook(lambda module, *_: seen.append(type(module)))
+    experts._register_load_state_dict_pre_hook(lambda module, *_: seen.append(type(module)), with_module=True)
+    quantized(model).load_state_dict(model.state_dict())
+    assert seen == [Experts4bit] * 2
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_logits_and_gradients_match_the_dequantized_model(device, kind):
     dense = build(kind).to(device)

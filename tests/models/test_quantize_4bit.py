@@ -168,6 +168,28 @@ def test_a_lone_layer_keeps_its_hooks_mode_and_bias():
     assert layer(torch.ones(8)).any()
 
 
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_layer_keeps_its_save_and_load_hooks(bits):
+    model, seen = nn.Sequential(nn.Linear(8, 4)), []
+
+    def hook(module, *_):
+        seen.append(module)
+
+    handles = [
+        model[0].register_state_dict_pre_hook(hook),
+        model[0]._register_state_dict_hook(hook),
+        model[0]._register_load_state_dict_pre_hook(hook, with_module=True),
+        model[0].register_load_state_dict_post_hook(hook),
+    ]
+    quantize(model, bits=bits).load_state_dict(model.state_dict())
+    assert not model[0].weight.is_floating_point()
+    assert seen == [model[0]] * 4
+    for handle in handles:
+        handle.remove()
+    model.load_state_dict(model.state_dict())
+    assert len(seen) == 4
+
+
 def test_quantizing_twice_changes_nothing(recwarn):
     model = quantize(Model())
     expected = model(torch.arange(6))

@@ -75,7 +75,7 @@ def test_compute_dtype(device, x, given, first_input, expected):
     layer = Linear4bit(192, 24, compute_dtype=given).to(device)
     with torch.inference_mode():
         assert layer(x.to(first_input)).dtype == first_input
-    assert (layer.compute_dtype, layer.bias.dtype) == (expected, expected or first_input)
+    assert (layer.compute_dtype, layer.bias.dtype) == (expected, torch.float32)
     y = layer(x)
     y.sum().backward()
     assert y.dtype == x.dtype
@@ -225,6 +225,25 @@ def test_rebuilt_as_other_libraries_do(layer, device):
     layer.weight = Params4bit(dense, requires_grad=False, **attributes).to(device)
     assert_whole(layer)
     assert (values(layer).cpu() - dense).norm() < 0.1 * dense.norm()
+
+
+@pytest.mark.parametrize("storage", [torch.uint8, torch.bfloat16], ids=str)
+def test_a_subclass_quantizes_as_it_would_under_bitsandbytes(device, storage):
+    class Subclass(Params4bit):
+        def to(self, device):
+            return self._quantize(device)
+
+    dense = torch.randn(8, 64)
+    weight, (expected, _) = Subclass(dense, quant_storage=storage), F.quantize_fp4(dense.to(device))
+    assert weight.to(device) is weight
+    assert torch.equal(weight.to(device).view(torch.uint8).flatten(), expected.flatten())
+
+
+def test_a_call_gives_the_weight_its_state_back(layer, x):
+    expected = layer(x)
+    layer.weight.quant_state = None
+    assert torch.equal(layer(x), expected)
+    assert_whole(layer)
 
 
 def test_only_splits_keep_the_class(layer):

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import bnb_core.functional as F
 from bnb_core.nn import Int8Params, Linear8bitLt, maybe_rearrange_weight
 
+pytestmark = pytest.mark.filterwarnings("ignore:This Linear8bitLt is not quantized yet")
 STAGES = ["unquantized", "quantized", "used"]
 
 
@@ -94,6 +95,8 @@ def test_a_layer_loads_its_own_state_dict(device, assign, source, target):
         layer = make_layer(target, device)
     layer.load_state_dict(original.state_dict(), assign=assign)
     assert torch.equal(output(layer), output(original))
+    if source == "unquantized":
+        original.to(device), layer.to(device)
     assert_quantized(layer, device)
     assert_same_weights(layer.state_dict(), original.state_dict())
 
@@ -179,11 +182,22 @@ def test_copies_are_equal_and_independent(device, duplicate, stage):
     original = make_layer(stage, device)
     layer = duplicate(original)
     expected = output(original)
-    original.weight.data.zero_()
-    original.weight.SCB.zero_()
+    for tensor in original.state_dict().values():
+        tensor.zero_()
     assert type(layer.weight) is Int8Params
     assert torch.equal(output(layer), expected)
-    assert_quantized(layer, device)
+    assert_quantized(layer.to(device) if stage == "unquantized" else layer, device)
+
+
+@pytest.mark.parametrize("has_fp16_weights", [False, True])
+@pytest.mark.parametrize("stage", STAGES)
+def test_states_compare_by_value(device, stage, has_fp16_weights):
+    layer = make_layer(stage, device, has_fp16_weights=has_fp16_weights)
+    other = copy.deepcopy(layer)
+    assert layer.state == other.state
+    other.state.threshold = 1.0
+    assert layer.state != other.state
+    assert layer.state != make_layer("used", device).state
 
 
 def test_a_weight_alone_keeps_its_class_and_attributes():
@@ -212,6 +226,20 @@ def test_only_a_move_to_a_device_quantizes(move, quantizes):
     weight = Int8Params(torch.randn(4, 8))
     moved = move(weight)
     assert (moved.dtype is torch.int8, moved is weight) == (quantizes, quantizes)
+
+
+def test_a_subclass_quantizes_as_it_would_under_bitsandbytes(device):
+    dense = torch.randn(4, 8)
+    weight, expected = Int8Params(dense), Int8Params(dense).to(device)
+    for _ in range(2):
+        assert weight._quantize(device) is weight
+        assert_same_weights((weight.data, weight.SCB), (expected.data, expected.SCB))
+
+
+def test_init_8bit_state_quantizes_the_layers_own_weight(device):
+    layer = make_layer("unquantized", device)
+    layer.init_8bit_state()
+    assert_quantized(layer, device)
 
 
 def test_weights_beyond_the_range_of_float16(device):
@@ -246,6 +274,9 @@ def test_the_future_conversion_modes_of_torch(option):
     try:
         layer = make_layer("quantized").float()
         layer.load_state_dict(original.state_dict())
+        dense = make_layer("unquantized")
+        dense.load_state_dict(torch.nn.Linear(48, 16).state_dict())
+        assert_quantized(dense.to("cpu"))
     finally:
         switch(False)
     assert_quantized(layer)
@@ -316,7 +347,7 @@ def test_a_plain_parameter_with_scales_in_the_state():
 def test_any_leading_dimensions_in_the_dtype_of_the_input(device, leading, dtype):
     layer, x = make_layer(device=device), (4 * torch.randn(*leading, 48, device=device)).to(dtype)
     y = layer(x)
-    assert (y.shape, y.dtype, layer.bias.dtype) == ((*leading, 16), dtype, dtype)
+    assert (y.shape, y.dtype, layer.bias.dtype) == ((*leading, 16), dtype, torch.float32)
     assert torch.equal(y.reshape(-1, 16), layer(x.reshape(-1, 48)))
 
 

@@ -3,10 +3,16 @@ import copy
 import pytest
 import torch
 from safetensors.torch import load, save
+from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
 import bnb_core.functional as F
-from bnb_core.nn.parametrize import replace_parameter_4bit, replace_parameter_4bit_prequantized
+from bnb_core.nn.parametrize import (
+    Bnb4bitParametrization,
+    attach,
+    replace_parameter_4bit,
+    replace_parameter_4bit_prequantized,
+)
 
 
 class Experts(torch.nn.Module):
@@ -76,6 +82,27 @@ def test_bad_checkpoints_change_nothing():
     with pytest.raises(RuntimeError, match=r"While loading up: .* lacks 'absmax'"):
         module.load_state_dict({key: value for key, value in quantized().state_dict().items() if key != "up.absmax"})
     assert torch.equal(module.up, before)
+
+
+def test_attaching_a_parametrization_that_another_library_registered():
+    module, source = Experts(), quantized()
+    for name in "up", "down":
+        packed, state = F.quantize_nf4(getattr(module, name))
+        setattr(module, name, torch.nn.Parameter(packed, requires_grad=False))
+        parametrize.register_parametrization(module, name, Bnb4bitParametrization(state), unsafe=True)
+        attach(module, name), attach(module, name)
+    module.load_state_dict(source.state_dict())
+    x = torch.randn(2, 32)
+    assert torch.equal(module(x), source(x))
+    assert (module.read_once, len(module._forward_hooks)) == (True, 1)
+
+
+def test_other_modules_of_the_class_and_a_restored_one_save_as_ever():
+    module = quantized()
+    assert list(Experts().state_dict()) == ["up", "down"]
+    for name in "up", "down":
+        parametrize.remove_parametrizations(module, name, leave_parametrized=False)
+    assert list(module.state_dict()) == ["up", "down"]
 
 
 def test_deep_copy_is_independent():

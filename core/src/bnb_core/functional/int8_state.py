@@ -4,6 +4,7 @@ import dataclasses
 import warnings
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
@@ -22,7 +23,15 @@ class _Columns:
             vars(state)["idx"] = columns
 
 
-@dataclasses.dataclass
+def _same(left: Any, right: Any) -> bool:
+    if not isinstance(left, Tensor) or not isinstance(right, Tensor):
+        return not isinstance(left, Tensor) and not isinstance(right, Tensor) and bool(left == right)
+    if (left.shape, left.dtype, left.device) != (right.shape, right.dtype, right.device):
+        return False
+    return left.is_meta or torch.allclose(left, right, rtol=0, atol=0, equal_nan=True)
+
+
+@dataclasses.dataclass(eq=False)
 class MatmulLtState:
     """The settings of `matmul`, and the quantized weight that it used last.
 
@@ -51,6 +60,12 @@ class MatmulLtState:
     def reset_grads(self) -> None:
         """Forget the quantized weight, so that the next call takes it from its argument."""
         self.CB = self.SB = self.SCB = self.SBt = self.CBt = None
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, MatmulLtState):
+            return NotImplemented
+        names = "threshold", "has_fp16_weights", *(field.name for field in dataclasses.fields(self))
+        return all(_same(getattr(self, name), getattr(other, name)) for name in names)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "idx": self.idx}

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.types import Device
 from tqdm.auto import tqdm
 
+from .._torch.hooks import hand_over_hooks
 from ..functional.four_bit import DEFAULT_BLOCKSIZE
 from ..nn import Experts4bit, GroupedLinear4bit, Int8Params, Linear4bit, Linear8bitLt, Params4bit
 from ..ops import int8
@@ -162,9 +163,7 @@ def _layers(olds: list[nn.Module], form: _Format, device: Device) -> list[nn.Mod
 def _replace(model: nn.Module, names: list[str], replacements: dict[nn.Module, nn.Module]) -> nn.Module:
     """Put new modules where `names` are. Returns the model, which may itself be one of them."""
     for old, new in replacements.items():
-        # The very same dictionaries, so that the hooks' handles still remove them.
-        vars(new).update({key: value for key, value in vars(old).items() if key.startswith(("_forward", "_backward"))})
-        new._is_full_backward_hook = old._is_full_backward_hook
+        hand_over_hooks(old, new)
         new.train(old.training)
     if names == [""]:
         return replacements[model]

@@ -22,6 +22,7 @@ class GroupedLinear4bit(Module4bit):
         state = weight.quant_state
         self.num_experts, self.out_features, self.in_features = state.four_bit_layout()[0] if state else weight.shape
         self.weight, self.quant_state, weight.module = weight, state, self
+        self.quant_storage = weight.quant_storage
         self.bias: Tensor | None
         self.register_parameter("bias", bias)
 

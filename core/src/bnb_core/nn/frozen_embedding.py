@@ -1,6 +1,5 @@
 """What the quantized embeddings share."""
 
-import warnings
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -11,11 +10,12 @@ from torch.types import Device
 from .._torch.versions import compiled_if_possible
 from .moves import dtype_after
 from .params4 import plain_tensors
+from .quantized_module import QuantizedModule
 
 E = TypeVar("E", bound="FrozenEmbedding")
 
 
-class FrozenEmbedding(nn.Embedding):
+class FrozenEmbedding(QuantizedModule, nn.Embedding):
     """A table that is quantized by its first move to a device. Rows come back in `dtype`, which follows casts."""
 
     def __init__(self, num_embeddings: int, embedding_dim: int, device: Device, dtype: torch.dtype | None) -> None:
@@ -31,16 +31,11 @@ class FrozenEmbedding(nn.Embedding):
         with plain_tensors():
             rows = self._decode(input, torch.float32 if self.dtype is torch.float64 else self.dtype)
         if rows is None:
-            if not input.is_meta:
-                message = f"This {type(self).__name__} is not quantized yet; call .to(device) on it, even on a CPU"
-                warnings.warn(message, stacklevel=4)
+            self._warn_unquantized(input)
             rows = nn.functional.embedding(input, self.weight)
         return rows if rows.dtype is self.dtype else rows.to(self.dtype)
 
     def _apply(self: E, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> E:
-        self._convert(fn, recurse)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         self.dtype = dtype_after(fn, self.dtype)
         return self
-
-    def _convert(self, fn: Callable[[Tensor], Tensor], recurse: bool) -> None:
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]

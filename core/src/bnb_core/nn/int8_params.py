@@ -12,7 +12,8 @@ from torch.types import Device
 
 from .._torch.private import new_parameter
 from ..functional.int8 import int8_vectorwise_quant
-from .moves import device_of_kind, keeping_bits, named_device
+from .inference import ordinary, outside_inference
+from .moves import device_of_kind, keeping_bits, keeping_values, named_device
 
 
 def quantize_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -45,8 +46,9 @@ class Int8Params(Parameter):
         SCB: Tensor | None = None,
         **kwargs: Any,
     ) -> Int8Params:
-        data = torch.empty(0) if data is None else data.detach()
-        self = new_parameter(cls, data, requires_grad and data.is_floating_point())
+        with outside_inference():
+            data = torch.empty(0) if data is None else ordinary(data.detach())
+            self = new_parameter(cls, data, requires_grad and data.is_floating_point())
         self.CB = CB
         self.SCB = SCB
         self.has_fp16_weights = has_fp16_weights
@@ -85,6 +87,15 @@ class Int8Params(Parameter):
     def _like(self, data: Tensor, scales: Tensor | None) -> Int8Params:
         return type(self)(data, self.requires_grad, self.has_fp16_weights, SCB=scales)
 
+    @outside_inference()
+    def _quantize(self, device: Device) -> Int8Params:
+        """Quantize in place on `device`, and return the weight."""
+        if self.dtype is torch.int8:
+            hold_codes(self, self.data.to(device), None if self.SCB is None else self.SCB.to(device))
+        else:
+            hold_codes(self, *quantize_weight(self.data.to(device)))
+        return self
+
     def to(self, *args: Any, **kwargs: Any) -> Any:
         """Move the weight, quantizing it first if that is due."""
         device = named_device(*args, **kwargs)
@@ -99,8 +110,7 @@ class Int8Params(Parameter):
             return super().to(*args, **kwargs)
         if device is None or device.type == "meta" or self.has_fp16_weights:
             return self._like(self.data.to(*args, **kwargs), None)
-        hold_codes(self, *quantize_weight(self.data.to(device)))
-        return self
+        return self._quantize(device)
 
     def cpu(self) -> Any:  # type: ignore[override]
         return self.to("cpu")
@@ -145,7 +155,7 @@ def apply_to_module(module: torch.nn.Module, convert: Callable[[Tensor], Tensor]
             scales = getattr(converted, "SCB", None)
             return converted.data
         if weight.SCB is not None:
-            scales = keeping_bits(convert, weight.SCB)
+            scales = keeping_values(convert, weight.SCB)
         return keeping_bits(convert, weight)
 
     torch.nn.Module._apply(module, convert_parameter, recurse)

@@ -1,17 +1,15 @@
 """Linear layers with 4-bit weights."""
 
-import warnings
-
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.types import Device
 
 from .._torch.autocast import autocast_dtype
-from .._torch.sharding import in_process_group
 from .._torch.versions import compiled_if_possible
 from ..functional.matmul4 import linear_4bit
 from ..ops.checks import FLOATS, check_choice, check_device
+from .inference import outside_inference
 from .module4 import Module4bit
 from .moves import follow
 from .params4 import Params4bit, plain_tensors
@@ -39,7 +37,8 @@ class Linear4bit(Module4bit, nn.Linear):
         device: Device = None,
     ) -> None:
         check_choice("compute_dtype", compute_dtype, (None, *FLOATS))
-        super().__init__(input_features, output_features, bias, device)
+        with outside_inference():
+            super().__init__(input_features, output_features, bias, device)
         self.weight = Params4bit(
             self.weight.data,
             compress_statistics=compress_statistics,
@@ -70,7 +69,7 @@ class Linear4bit(Module4bit, nn.Linear):
         except KeyError:  # FSDP and parametrizations make them plain attributes
             weight, bias = self.weight, self.bias
         input_dtype = x.dtype
-        state = getattr(weight, "quant_state", None) or self._weight_state()
+        state = getattr(weight, "quant_state", None) or self._state_beside_weight()
         if state is None or weight is None:
             return self._unquantized_forward(x)
         if not self.compute_type_is_set and not is_compiling():
@@ -78,10 +77,10 @@ class Linear4bit(Module4bit, nn.Linear):
             self.set_compute_type(x)
             self.compute_type_is_set = True
         dtype = self.compute_dtype or input_dtype
+        if dtype is torch.float32:
+            dtype = autocast_dtype(x) or dtype
         if bias is not None and bias.dtype is not dtype:
-            bias = self._convert_bias(x, dtype)
-        if dtype is torch.float32 and (narrow := autocast_dtype(x)) is not None:
-            dtype, bias = narrow, None if bias is None else bias.to(narrow)
+            bias = bias.to(dtype)
         if dtype is not input_dtype:
             check_choice("The input's dtype", input_dtype, _CASTABLE)
             x = x.to(dtype)
@@ -98,22 +97,8 @@ class Linear4bit(Module4bit, nn.Linear):
         if x.shape[-1:] != (self.in_features,):
             raise ValueError(f"The input's last size must be {self.in_features}, but its shape is {tuple(x.shape)}")
 
-    def _convert_bias(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        """The bias in `dtype`, for good if that is safe.
-
-        A compiled region must not change the layer. DDP and FSDP would lose track of a bias with new data.
-        """
-        bias = self.bias
-        if not (is_compiling() or in_process_group()) and type(bias) is nn.Parameter and bias.grad is None:
-            self._check_input(x)
-            with torch.inference_mode(False):
-                bias.data = bias.data.to(dtype)
-        return bias.to(dtype)
-
     def _unquantized_forward(self, x: Tensor) -> Tensor:
-        self._check_dense()
-        if not x.is_meta:
-            warnings.warn("This Linear4bit is not quantized yet; call .to(device) on it, even on a CPU", stacklevel=4)
+        self._warn_unquantized(x)
         return nn.functional.linear(x, self.weight.to(x.dtype), None if self.bias is None else self.bias.to(x.dtype))
 
 

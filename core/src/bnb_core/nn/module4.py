@@ -1,19 +1,20 @@
 """Makes a module with a 4-bit weight move, save, load and copy like any other."""
 
-import copy
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
-from .._torch.sharding import check_gathers_intact, in_process_group, is_sharded
+from .._torch.sharding import check_gathers_intact, is_sharded
 from ..functional.quant_state import QuantState
-from ..functional.stored_state import PACKED_KEY
+from .inference import ordinary, outside_inference
 from .moves import convert_state, follow, keeping_bits
 from .params4 import Params4bit
-from .saved4 import copy_in_place, padded_settings
+from .quantized_module import QuantizedModule
+from .saved4 import load_packed, pop_state, saved_state
 
 M = TypeVar("M", bound="Module4bit")
 
@@ -29,10 +30,9 @@ def fix_4bit_weight_quant_state_from_module(module: nn.Module) -> None:
         module.weight = Params4bit.from_packed(weight, state, module=module)
 
 
-class Module4bit(nn.Module):
+class Module4bit(QuantizedModule):
     """The base of modules whose `weight` is a `Params4bit`."""
 
-    weight: Tensor
     # The weight's state and packed dtype, which outlive its replacement by a plain or a sharded tensor.
     quant_state: QuantState | None
     quant_storage: torch.dtype
@@ -62,14 +62,19 @@ class Module4bit(nn.Module):
         return self.quant_state
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "weight":
-            sharding = is_sharded(value)
-            packed = self._parameters.get("weight") if sharding else value
+        if name == "weight" and is_sharded(value):
+            packed = self._parameters.get("weight")
             if isinstance(packed, Params4bit) and packed.quant_state is not None:
-                if sharding:
-                    check_gathers_intact(packed.dtype, value.device_mesh.device_type)
-                self.quant_state, self.quant_storage = packed.quant_state, packed.dtype
+                check_gathers_intact(packed.dtype, value.device_mesh.device_type)
+                self._sync_with_weight()
         super().__setattr__(name, value)
+        if name == "weight":
+            self._sync_with_weight()
+
+    def _sync_with_weight(self) -> None:
+        weight = self._parameters.get("weight")
+        if isinstance(weight, Params4bit) and weight.quant_state is not None:
+            self.quant_state, self.quant_storage = weight.quant_state, weight.dtype
 
     def _fqn_modifiers(self) -> dict[str, str]:
         """torch.distributed.checkpoint reaches every key by getattr. This says where to look for `weight.*`."""
@@ -80,19 +85,17 @@ class Module4bit(nn.Module):
         return SimpleNamespace(weight=Params4bit(quant_state=self._weight_state()))
 
     def _state_beside_weight(self) -> QuantState | None:
-        """The state to compute with, or None while the weight is not quantized yet."""
-        if (state := self._weight_state()) is None:
-            self._check_dense()
-        else:
-            follow(state, self.weight)
-        return state
-
-    def _check_dense(self) -> None:
-        """A weight that has no state must not be packed."""
-        if not self._is_dense(self.weight):
+        """The state to compute with, or None while the weight is not quantized. A weight that lost it gets it back."""
+        weight, state = self.weight, self._weight_state()
+        if state is not None:
+            follow(state, weight)
+            if isinstance(weight, Params4bit) and weight.quant_state is None and not is_compiling():
+                weight.quant_state, weight.bnb_quantized = state, True
+        elif not self._is_dense(weight):
             raise ValueError(
                 "The weight is packed but has no quantization state; load the checkpoint's weight.* keys with it"
             )
+        return state
 
     def _adopt(self, weight: Params4bit) -> None:
         """Take on a weight's data and attributes, in the same parameter where torch allows, so that ties hold."""
@@ -111,133 +114,55 @@ class Module4bit(nn.Module):
                 return
         self.weight = weight
 
+    @outside_inference()
     def _apply(self: M, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> M:
-        if is_sharded(self._parameters.get("weight")) and (state := self._weight_state()) is not None:
-            return self._apply_sharded(fn, recurse, state)
-        converted = self._convert_weight(fn)
         weight = self._parameters.get("weight")
-        if converted:
-            self._parameters["weight"] = None
-        try:
-            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        finally:
-            if converted:
-                self._parameters["weight"] = weight
-        return self
+        state = None if weight is None else self._weight_state()
+        if state is not None and is_sharded(weight):
 
-    def _apply_sharded(self: M, fn: Callable[[Tensor], Tensor], recurse: bool, state: QuantState) -> M:
-        weight = self.weight
+            def convert(tensor: Tensor) -> Tensor:
+                result = fn(tensor)
+                return tensor.to(result.device) if tensor is weight and result.dtype is not tensor.dtype else result
 
-        def convert(tensor: Tensor) -> Tensor:
-            result = fn(tensor)
-            return tensor.to(result.device) if tensor is weight and result.dtype is not tensor.dtype else result
-
-        super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
-        convert_state(fn, state)
-        return self
-
-    @torch.no_grad()
-    def _convert_weight(self, fn: Callable[[Tensor], Tensor]) -> bool:
-        """Apply a conversion to the weight, unless it is of a kind that torch or a sharding library must handle."""
-        weight = self._parameters.get("weight")
-        if weight is None or not (type(weight) is nn.Parameter or isinstance(weight, Params4bit)):
-            return False
-        if (state := self._weight_state()) is not None:
+            super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
+            convert_state(fn, state)
+            return self
+        if state is not None and (type(weight) is nn.Parameter or isinstance(weight, Params4bit)):
             data = keeping_bits(fn, weight)
             convert_state(fn, state)
             self._adopt(Params4bit.from_packed(data, state))
         elif isinstance(weight, Params4bit):
             result = fn(weight)
             self._adopt(result if isinstance(result, Params4bit) else weight.with_data(result))
-        return isinstance(self.weight, Params4bit)
+        else:  # not this module's to quantize
+            return super()._apply(fn, recurse)  # type: ignore[no-untyped-call, no-any-return]
+        weight, self._parameters["weight"] = self._parameters["weight"], None
+        try:
+            return super()._apply(fn, recurse)  # type: ignore[no-untyped-call, no-any-return]
+        finally:
+            self._parameters["weight"] = weight
 
-    def _statistics(self, prefix: str) -> dict[str, Tensor]:
-        weight, state = self.weight, self._weight_state()
-        if state is None:
-            return {}
-        saved = state.as_dict(packed=True)
-        if in_process_group():
-            key = f"{PACKED_KEY}{state.quant_type}"
-            saved[key] = padded_settings(saved[key], weight.dtype)
-        return {f"{prefix}weight.{name}": tensor for name, tensor in saved.items()}
+    def _saved_beside(self, name: str) -> dict[str, Tensor]:
+        state = self._weight_state()
+        return {} if state is None else saved_state(name, self.weight, state)
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination.update(self._statistics(prefix))
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        key = prefix + "weight"
-        data = state_dict.get(key)
-        statistics = {name: value for name, value in state_dict.items() if name.startswith(key + ".")}
-        others = {name: value for name, value in state_dict.items() if name not in statistics}
-        # A meta module has nowhere to copy to, so it takes the saved tensors themselves.
-        assign = self.weight.is_meta or local_metadata.get("assign_to_params_buffers", False)
-        local_metadata = {**local_metadata, "assign_to_params_buffers": assign}
-        if not isinstance(data, Tensor):  # torch reports it
-            missing_keys += [name for name in self._statistics(prefix) if name not in statistics]
-        elif statistics or self._weight_state() is not None or not data.is_floating_point():
-            try:
-                self._load_weight(data, statistics, assign)
-            except ValueError as error:
-                error_msgs.append(f"While loading {key}: {error}")
-                return
-            del others[key]
-        elif assign and isinstance(self.weight, Params4bit):
-            others[key] = self.weight.with_data(data)
-        missing: list[str] = []
-        super()._load_from_state_dict(others, prefix, local_metadata, strict, missing, unexpected_keys, error_msgs)
-        missing_keys += [name for name in missing if name not in state_dict]
-
-    def _load_weight(self, data: Tensor, statistics: dict[str, Any], assign: bool) -> None:
-        """Load packed data with its statistics, or floating-point data into a packed weight."""
-        if is_sharded(self.weight):
-            self._load_shard(data, statistics, assign)
-            return
-        device = data.device if assign else self.weight.device
-        current = self._weight_state()
-        if not statistics and current is not None and self._is_dense(data):
-            loaded = Params4bit.from_packed(self.weight, current).with_data(data)
-            loaded.bnb_quantized = False
-            loaded = loaded.to(device)
-        else:
-            loaded = Params4bit.from_prequantized(data, statistics, device=device)
-        state = loaded.quant_state
-        if state is not None:
-            self._check_shape(state)
-        if assign:
-            self._adopt(loaded)
-        elif not (current is not None and state is not None and copy_in_place(self.weight, current, loaded, state)):
-            self._adopt(copy.deepcopy(loaded))
-
-    def _check_shape(self, state: QuantState) -> None:
-        if state.shape != self.weight_shape:
-            raise ValueError(f"its shape is {state.shape}, but the module's is {self.weight_shape}")
-
-    def _load_shard(self, data: Tensor, statistics: dict[str, Any], assign: bool) -> None:
-        """Every process loads its own part of the packed data, and all of the statistics."""
-        weight, current = self.weight, self._weight_state()
-        if not is_sharded(data) or (data.shape, data.dtype) != (weight.shape, weight.dtype):
-            raise ValueError(
-                f"the weight is a sharded {weight.dtype} tensor of shape {tuple(weight.shape)}, and takes only its "
-                f"like, but this is a {type(data).__name__} of {data.dtype} and shape {tuple(data.shape)}; load "
-                "before sharding, or through torch.distributed.checkpoint.state_dict with the same quant_storage"
-            )
-        state = QuantState.from_dict(statistics, (data if assign else weight).device)
-        self._check_shape(state)
-        if assign:
-            self.weight, self.quant_state = nn.Parameter(data, requires_grad=False), state
-        elif current is None or not copy_in_place(weight, current, data, state):
-            weight.detach().copy_(data)
-            self.quant_state = copy.deepcopy(state)
+    def _load_weight(self, name: str, saved: dict[str, Any], assign: bool) -> list[str]:
+        weight, current, statistics = self.weight, self._weight_state(), pop_state(name, saved)
+        if name not in saved:
+            return [name, *(key for key in self._saved_beside(name) if key not in statistics)]
+        if current is None and not statistics and self._is_dense(saved[name]):
+            if isinstance(weight, Params4bit) and (assign or weight.is_meta):
+                self.weight = weight.with_data(saved.pop(name))
+            elif isinstance(weight, Params4bit) and self._is_dense(weight):
+                ordinary(weight.detach()).copy_(saved.pop(name))
+            return []
+        packed, state = load_packed(weight, current, self.weight_shape, saved.pop(name), statistics, assign)
+        if is_sharded(packed) and packed is not weight:
+            self.weight = nn.Parameter(packed, requires_grad=False)
+        elif packed is not weight:
+            self._adopt(Params4bit.from_packed(packed, state))
+        self.quant_state = state
+        return []
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.types import Device
 
 from ..functional.quant_state import QuantState
+from .inference import ordinary
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
@@ -32,15 +33,22 @@ def dtype_after(convert: Callable[[Tensor], Tensor], dtype: torch.dtype) -> torc
 
 def keeping_bits(function: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
     """Apply one of `nn.Module`'s conversions, except for any change of dtype."""
-    bits = tensor.detach().view(_INTEGERS[tensor.element_size()])
+    bits = ordinary(tensor.detach()).view(_INTEGERS[tensor.element_size()])
     result = function(bits)
     # Only `Module.type` casts integers.
     return (result if result.dtype is bits.dtype else bits.to(result.device)).view(tensor.dtype)
 
 
+def keeping_values(function: Callable[[Tensor], Tensor], scales: Tensor) -> Tensor:
+    """`keeping_bits`, except that `to_empty` only moves. FSDP refills emptied parameters, but knows of no scales."""
+    result = keeping_bits(function, scales)
+    unchanged = result.untyped_storage() is scales.untyped_storage()
+    return result if unchanged or scales.is_meta else result.copy_(scales)
+
+
 def convert_state(function: Callable[[Tensor], Tensor], state: QuantState) -> None:
-    """`keeping_bits` for each tensor of a state, in place."""
-    state.replace_tensors(lambda tensor: keeping_bits(function, tensor))
+    """`keeping_values` for each tensor of a state, in place."""
+    state.replace_tensors(lambda tensor: keeping_values(function, tensor))
 
 
 def follow(state: QuantState, weight: Tensor) -> None:

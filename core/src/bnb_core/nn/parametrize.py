@@ -1,8 +1,7 @@
 """Stores any parameter of any module in 4 bits, and decodes it when it is read."""
 
-import copy
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +12,11 @@ from torch.types import Device
 from .._torch.sharding import is_sharded
 from ..functional.four_bit import dequantize_4bit, quantize_4bit
 from ..functional.quant_state import QuantState
+from .inference import ordinary, outside_inference
 from .moves import convert_state, dtype_after, follow, keeping_bits
 from .params4 import Params4bit
-from .saved4 import copy_in_place
+from .saved import load_module
+from .saved4 import load_packed, pop_state, saved_state
 
 
 class Bnb4bitParametrization(nn.Module):
@@ -42,6 +43,7 @@ class Bnb4bitParametrization(nn.Module):
             kept.append(self._decode(quantized_param))
         return kept[0]
 
+    @outside_inference()
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Bnb4bitParametrization":
         state = self.quant_state
         convert_state(fn, state)
@@ -52,9 +54,17 @@ class Bnb4bitParametrization(nn.Module):
 
 
 class _PackedList(parametrize.ParametrizationList):
-    """Holds the packed parameter, which `Module.type` would cast although it is of integers."""
+    """Holds the packed parameter, which is saved by the module under the parameter's own name."""
 
+    original: Tensor
+
+    @property
+    def _decoder(self) -> Bnb4bitParametrization:
+        return cast(Bnb4bitParametrization, self[0])
+
+    @outside_inference()
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "_PackedList":
+        # `Module.type` casts integers too.
         packed = self.original
 
         def convert(tensor: Tensor) -> Tensor:
@@ -62,6 +72,26 @@ class _PackedList(parametrize.ParametrizationList):
 
         super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
         return self
+
+    def _saved_beside(self, name: str) -> dict[str, Tensor]:
+        return saved_state(name, self.original, self._decoder.quant_state)
+
+    def _load_weight(self, name: str, saved: dict[str, Any], assign: bool) -> list[str]:
+        current, statistics = self._decoder.quant_state, pop_state(name, saved)
+        if name not in saved:
+            return [name]
+        shape, _ = current.four_bit_layout()
+        packed, state = load_packed(self.original, current, shape, saved.pop(name), statistics, assign, current.dtype)
+        if packed is not self.original:
+            self.original = _frozen(packed, state)
+        self._decoder.quant_state = state
+        return []
+
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def _load_from_state_dict(self, saved: Any, prefix: str, metadata: Any, strict: bool, *reports: Any) -> None:  # type: ignore[override]
+        super()._load_from_state_dict(saved, prefix, metadata, False, *reports)
 
 
 def replace_parameter_4bit(
@@ -80,7 +110,9 @@ def replace_parameter_4bit_prequantized(
     module: nn.Module, param_name: str, qs_dict: Mapping[str, Any], device: Device
 ) -> None:
     """The same for a parameter that holds packed data already. `qs_dict` has the keys that were saved beside it."""
-    _register(module, param_name, *_from_saved(_parameter(module, param_name), qs_dict, device))
+    weight = Params4bit.from_prequantized(_parameter(module, param_name), qs_dict, device=device)
+    assert weight.quant_state is not None
+    _register(module, param_name, weight.detach(), weight.quant_state)
 
 
 def _parameter(module: nn.Module, name: str) -> Tensor:
@@ -91,93 +123,56 @@ def _parameter(module: nn.Module, name: str) -> Tensor:
     return parameter.detach()
 
 
-def _from_saved(packed: Tensor, statistics: Mapping[str, Any], device: Device) -> tuple[Tensor, QuantState]:
-    weight = Params4bit.from_prequantized(packed, statistics, device=device)
-    assert weight.quant_state is not None
-    return weight.detach().view(-1, 1), weight.quant_state
-
-
 def _frozen(packed: Tensor, state: QuantState) -> nn.Parameter:
+    if is_sharded(packed):
+        return nn.Parameter(packed, False)
+    packed = ordinary(packed).view(-1, 1)
     # A plain parameter would let a dtype cast round floating-point storage.
     return Params4bit.from_packed(packed, state) if packed.is_floating_point() else nn.Parameter(packed, False)
 
 
+@outside_inference()
 def _register(module: nn.Module, name: str, packed: Tensor, state: QuantState) -> None:
-    if not any(_decoders(module)):
+    setattr(module, name, _frozen(packed, state))
+    parametrize.register_parametrization(module, name, Bnb4bitParametrization(state), unsafe=True)
+    attach(module, name)
+
+
+def attach(module: nn.Module, name: str) -> None:
+    """Make a parameter that was given a `Bnb4bitParametrization` save, load and decode once in each forward."""
+    if not _packed_lists(module):
         module.register_forward_pre_hook(_start_keeping)
         # Activation checkpointing ends a recomputation by raising.
         module.register_forward_hook(_stop_keeping, always_call=True)
-        if hasattr(module, "register_state_dict_post_hook"):
-            module.register_state_dict_post_hook(_save)
-            module.register_load_state_dict_pre_hook(_load)
-        else:  # torch 2.4
-            module._register_state_dict_hook(_save)
-            module._register_load_state_dict_pre_hook(_load, with_module=True)
-    setattr(module, name, _frozen(packed, state))
-    parametrize.register_parametrization(module, name, Bnb4bitParametrization(state), unsafe=True)
+        _teach_saving(type(module))
     module.get_submodule(f"parametrizations.{name}").__class__ = _PackedList
 
 
-def _decoders(module: nn.Module) -> Iterator[tuple[str, Any, Bnb4bitParametrization]]:
-    """Each quantized parameter's name, its list of parametrizations, and the first of those."""
-    for name, chain in getattr(module, "parametrizations", {}).items():
-        if isinstance(chain[0], Bnb4bitParametrization):
-            yield name, chain, chain[0]
+def _packed_lists(module: nn.Module) -> dict[str, _PackedList]:
+    chains = getattr(module, "parametrizations", {})
+    return {name: chain for name, chain in chains.items() if isinstance(chain, _PackedList)}
 
 
 def _start_keeping(module: nn.Module, args: object) -> None:
-    for _, _, decoder in () if is_compiling() else _decoders(module):
-        decoder._kept = []
+    for chain in () if is_compiling() else _packed_lists(module).values():
+        chain._decoder._kept = []
 
 
 def _stop_keeping(module: nn.Module, args: object, output: object) -> None:
-    for _, _, decoder in () if is_compiling() else _decoders(module):
-        decoder._kept = None
+    for chain in () if is_compiling() else _packed_lists(module).values():
+        chain._decoder._kept = None
 
 
-def _save(module: nn.Module, state_dict: dict[str, Any], prefix: str, metadata: object) -> None:
-    """Save each parameter under its own name, with the keys of a 4-bit layer's weight."""
-    for name, _, decoder in _decoders(module):
-        state_dict[prefix + name] = state_dict.pop(f"{prefix}parametrizations.{name}.original")
-        saved = decoder.quant_state.as_dict(packed=True)
-        state_dict.update({f"{prefix}{name}.{key}": tensor for key, tensor in saved.items()})
+def _teach_saving(own_class: Any) -> None:
+    """torch gives each parametrized module a class of its own. Hooks would not do: the user's must come outside."""
 
+    def save(module: nn.Module, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super(own_class, module)._save_to_state_dict(destination, prefix, keep_vars)
+        for name, chain in _packed_lists(module).items():
+            for key, tensor in {name: chain.original, **chain._saved_beside(name)}.items():
+                destination[prefix + key] = tensor if keep_vars else tensor.detach()
 
-def _load(
-    module: nn.Module, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], strict: bool,
-    missing_keys: list[str], unexpected_keys: list[str], error_msgs: list[str],
-) -> None:  # fmt: skip
-    for name, chain, _ in _decoders(module):
-        key = prefix + name
-        statistics = {each: state_dict.pop(each) for each in list(state_dict) if each.startswith(key + ".")}
-        if key not in state_dict:
-            missing_keys.append(key)
-        else:
-            try:
-                _load_one(chain, state_dict.pop(key), statistics, metadata.get("assign_to_params_buffers", False))
-            except ValueError as error:
-                error_msgs.append(f"While loading {key}: {error}")
-        # torch goes on to look for this key.
-        state_dict[f"{prefix}parametrizations.{name}.original"] = chain.original
+    def load(module: nn.Module, *args: Any) -> None:
+        load_module(module, _packed_lists(module), super(own_class, module)._load_from_state_dict, *args)
 
-
-def _load_one(chain: Any, data: Tensor, statistics: Mapping[str, Any], assign: bool) -> None:
-    """Load packed data with its statistics, or floating-point data, which is quantized as the present value was."""
-    if not isinstance(data, Tensor):
-        raise ValueError(f"it must be a tensor, but it is a {type(data).__name__}")
-    original, current = chain.original, chain[0].quant_state
-    assign = assign or original.is_meta
-    device = data.device if assign else original.device
-    if statistics or not data.is_floating_point():
-        packed, state = _from_saved(data, statistics, device)
-    else:
-        options = current.blocksize, current.nested, current.quant_type, original.dtype
-        packed, state = quantize_4bit(data.to(device), None, None, *options)
-    if state.shape != current.shape:
-        raise ValueError(f"its shape is {state.shape}, but the module's is {current.shape}")
-    if not assign:
-        state.dtype = current.dtype
-        if copy_in_place(original, current, packed, state):
-            return
-        packed, state = packed.clone(), copy.deepcopy(state)
-    chain.original, chain[0].quant_state = _frozen(packed, state), state
+    own_class._save_to_state_dict, own_class._load_from_state_dict = save, load

@@ -15,7 +15,9 @@ from .._torch.private import plain_tensors as plain_tensors
 from ..functional.four_bit import DEFAULT_BLOCKSIZE, quantize_4bit
 from ..functional.quant_state import QuantState
 from ..ops.checks import checked_packed, element_count
+from .inference import ordinary, outside_inference
 from .moves import device_of_kind, named_device
+from .quantized_module import QuantizedModule
 
 _SPLITS = (torch.chunk, torch.split)
 _CASTS = (Tensor.half, Tensor.bfloat16, Tensor.float, Tensor.double)
@@ -69,8 +71,9 @@ class Params4bit(nn.Parameter):
         bnb_quantized: bool = False,
         **kwargs: Any,
     ) -> Params4bit:
-        data = torch.empty(0) if data is None else data.detach()
-        self = new_parameter(cls, data, requires_grad)
+        with outside_inference():
+            data = torch.empty(0) if data is None else ordinary(data.detach())
+            self = new_parameter(cls, data, requires_grad)
         self.blocksize = DEFAULT_BLOCKSIZE if blocksize is None else blocksize
         self.compress_statistics = compress_statistics
         self.quant_type = quant_type
@@ -114,7 +117,12 @@ class Params4bit(nn.Parameter):
         # accelerate's init_empty_weights puts `requires_grad` among them.
         return type(self)(data, **{**vars(self), "requires_grad": self.requires_grad})
 
-    def _quantize(self, device: torch.device, non_blocking: bool) -> None:
+    @outside_inference()
+    def _quantize(self, device: torch.device | str | int, non_blocking: bool = False) -> Params4bit:
+        """Quantize in place on `device`, and return the weight."""
+        device = torch.device(device)
+        if self.bnb_quantized and self.quant_state is not None and self.shape != self.quant_state.shape:
+            return Params4bit.to(self, device)  # packed data can pass for floats
         # An asynchronous copy to the CPU could be read before it has arrived.
         packed, state = quantize_4bit(
             self.data.to(device, non_blocking=non_blocking and device.type != "cpu"),
@@ -126,6 +134,7 @@ class Params4bit(nn.Parameter):
         self.requires_grad, self.grad = False, None
         self.data, self.quant_state, self.bnb_quantized = packed, state, True
         self._tell_module()
+        return self
 
     def to(self, *args: Any, **kwargs: Any) -> Params4bit:
         """Quantize in place on the first move to a real device. Later, move the bits and ignore any dtype."""
@@ -138,11 +147,17 @@ class Params4bit(nn.Parameter):
             return self
         copying = kwargs.get("copy", False)
         moved = self.with_data(self.data.to(device, None, non_blocking, copying))
+        state = self.quant_state
         if copying:
-            moved.quant_state = copy.deepcopy(self.quant_state)
+            moved.quant_state = state = copy.deepcopy(state)
         # A state that is shared with this weight could never come back from the meta device.
-        if moved.quant_state is not None and device is not None and device.type != "meta":
-            moved.quant_state.to(device)
+        if state is not None and device is not None and device.type != "meta":
+            # The state is shared because torch and FSDP move a parameter by `p.data = p.to(device)`. But a layer
+            # moves its own, and `layer.weight.cpu()` must not free scales that a captured graph reads.
+            if isinstance(self.module, QuantizedModule) and not self.is_cpu and moved.device != self.device:
+                moved.quant_state = state = copy.copy(state)
+                state.state2 = copy.copy(state.state2)
+            state.to(device)
         return moved
 
     def cpu(self) -> Params4bit:  # type: ignore[override]

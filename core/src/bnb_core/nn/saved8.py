@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..ops.int8 import int8_dequantize
 from .int8_params import quantize_weight
+from .saved import UnsupportedFormatError
 
 ABSENT = object()
 
@@ -21,11 +22,14 @@ def maybe_rearrange_weight(
     error_msgs: list[str],
 ) -> None:
     """Take `weight_format` out of a checkpoint, refusing any layout but rows. Old pickles hold this as a load hook."""
-    layout = state_dict.pop(f"{prefix}weight_format", 0)
+    check_layout(state_dict.pop(f"{prefix}weight_format", 0), prefix)
+
+
+def check_layout(layout: Any, prefix: str = "") -> None:
     if isinstance(layout, Tensor):
         layout = 0 if layout.is_meta else layout.squeeze().tolist()
     if layout not in (0, "row"):
-        raise ValueError(
+        raise UnsupportedFormatError(
             f"{prefix}weight_format is {layout!r}, but only row-major int8 weights (0 or 'row') can be loaded; "
             "quantize the original model again"
         )
@@ -43,10 +47,10 @@ def fit_checkpoint(value: Any, scales: Any, weight: Tensor, has_fp16_weights: bo
         return None, scales
     if not isinstance(value, Tensor) or value.shape != weight.shape:
         found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
-        raise ValueError(f"weight: size mismatch; the layer has shape {tuple(weight.shape)}, the checkpoint {found}")
+        raise ValueError(f"size mismatch; the layer has shape {tuple(weight.shape)}, the checkpoint {found}")
     if value.dtype is not torch.int8:
         if scales is not None or not value.is_floating_point():
-            raise ValueError(f"weight is {value.dtype}, but must be int8 with SCB, or floating-point without")
+            raise ValueError(f"it is {value.dtype}, but must be int8 with SCB, or floating-point without")
         if weight.dtype is torch.int8:
             return quantize_weight(value if weight.is_meta else value.detach().to(weight.device))
     elif weight.is_floating_point() and has_fp16_weights:

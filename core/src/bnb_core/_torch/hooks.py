@@ -1,0 +1,40 @@
+"""A module's hooks, which torch lets others add and remove, but not run or hand on."""
+
+import copy
+import weakref
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+
+@contextmanager
+def load_hooks_first(module: nn.Module, *arguments: Any) -> Iterator[None]:
+    """Run the load pre-hooks with the arguments of `_load_from_state_dict`. Inside, torch does not run them again."""
+    hooks = module._load_state_dict_pre_hooks
+    for hook in hooks.values():
+        hook(*arguments)
+    module._load_state_dict_pre_hooks = OrderedDict()
+    try:
+        yield
+    finally:
+        module._load_state_dict_pre_hooks = hooks
+
+
+def hand_over_hooks(old: nn.Module, new: nn.Module) -> None:
+    """Give `new` the hooks of `old`, in the very dictionaries that their handles remove them from.
+
+    `old` keeps copies, unless it has become a part of `new`, where they would run twice.
+    """
+    is_part = old in new.modules()
+    for name, empty in vars(nn.Module()).items():
+        if "hook" in name:
+            vars(new)[name] = hooks = vars(old)[name]
+            vars(old)[name] = empty if is_part else copy.copy(hooks)
+    for key, hook in list(new._load_state_dict_pre_hooks.items()):
+        if getattr(hook, "with_module", False):  # these remember their module instead of being passed it
+            rebound: Any = copy.copy(hook)
+            rebound.module = weakref.ref(new)
+            new._load_state_dict_pre_hooks[key] = rebound
