@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
-from ..ops.gather import gather_4bit
+from ..ops.gather import rows_4bit
 from .frozen_embedding import FrozenEmbedding
 from .module4 import Module4bit
 from .params4 import Params4bit
@@ -35,8 +35,7 @@ class Embedding4bit(FrozenEmbedding, Module4bit):
     def _decode(self, rows: Tensor, dtype: torch.dtype) -> Tensor | None:
         if (state := self._state_beside_weight()) is None:
             return None
-        shape, quant_type = state.four_bit_layout()
-        return gather_4bit(rows, self.weight, shape, quant_type, dtype, *state.scales())
+        return rows_4bit(rows, state.weight(self.weight), dtype)
 
 
 class EmbeddingFP4(Embedding4bit):

@@ -7,8 +7,8 @@ from torch.types import Device
 
 from .._torch.autocast import autocast_dtype
 from .._torch.versions import compiled_if_possible
-from ..functional.matmul4 import linear_4bit
 from ..ops.checks import FLOATS, check_choice, check_device
+from ..ops.matmul4 import matmul4
 from .inference import outside_inference
 from .module4 import Module4bit
 from .moves import follow
@@ -79,15 +79,13 @@ class Linear4bit(Module4bit, nn.Linear):
         dtype = self.compute_dtype or input_dtype
         if dtype is torch.float32:
             dtype = autocast_dtype(x) or dtype
-        if bias is not None and bias.dtype is not dtype:
-            bias = bias.to(dtype)
         if dtype is not input_dtype:
             check_choice("The input's dtype", input_dtype, _CASTABLE)
             x = x.to(dtype)
         with plain_tensors():
             if state.absmax.device != weight.device:  # saves a call
                 follow(state, weight)
-            y = linear_4bit(x, weight, state, bias)
+            y = matmul4(x, state.weight(weight), bias)
         return y if dtype is input_dtype else y.to(input_dtype)
 
     def _check_input(self, x: Tensor) -> None:

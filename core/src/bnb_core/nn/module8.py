@@ -109,18 +109,17 @@ class Module8bit(QuantizedModule):
 
     def _take_data(self, data: Tensor, assign: bool) -> None:
         weight = self.weight
-        is_own = isinstance(weight, Int8Params)
         if not assign and weight.is_floating_point() == data.is_floating_point():
             ordinary(weight.detach()).copy_(data)
         elif is_sharded(weight) and weight.is_floating_point():
             raise ValueError("it is int8, but the module was sharded before it was quantized; quantize it first")
         elif is_sharded(data):
             self.weight = nn.Parameter(data, requires_grad=False)
-        elif is_own and not assign:
+        elif isinstance(weight, Int8Params) and not assign:
             hold_codes(weight, data.to(weight.device, copy=True), weight.SCB)
         else:
             data = data if assign else data.to(weight.device, copy=True)
-            kind = type(weight) if is_own else Int8Params
+            kind = type(weight) if isinstance(weight, Int8Params) else Int8Params
             self.weight = kind(data, weight.requires_grad, self.state.has_fp16_weights, SCB=self._scales(weight))
 
     def _take_scales(self, scales: Tensor, assign: bool) -> None:

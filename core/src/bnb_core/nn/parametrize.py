@@ -90,7 +90,7 @@ class _PackedList(parametrize.ParametrizationList):
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
         pass
 
-    def _load_from_state_dict(self, saved: Any, prefix: str, metadata: Any, strict: bool, *reports: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, saved: Any, prefix: str, metadata: Any, strict: bool, *reports: Any) -> None:
         super()._load_from_state_dict(saved, prefix, metadata, False, *reports)
 
 
