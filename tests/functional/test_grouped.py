@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from bnb_core import functional as F
-from bnb_core.ops.grouped import grouped_gemm_4bit
+from bnb_core.ops.matmul4 import grouped_gemm_4bit
 
 
 def operands(device, counts, n=48, k=128, dtype=torch.float32, **options):
