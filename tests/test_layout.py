@@ -42,4 +42,8 @@ def test_private_torch_is_used_in_one_place():
 
 
 def test_only_backends_pick_a_device():
-    assert matches(r"is_cuda|torch\.cuda|backends\.cuda", CORE / "ops", CORE / "optim", ROOT / "meta" / "src") == []
+    assert matches(r"is_cuda|torch\.cuda|backends\.cuda", CORE / "ops", CORE / "optim") == []
+    # The meta-package describes the machine in `cextension`, as upstream does, but computes nothing by it.
+    assert {name for name, _ in matches(r"is_cuda|torch\.cuda|backends\.cuda", ROOT / "meta" / "src")} <= {
+        "cextension.py"
+    }
