@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 import weakref
 from collections.abc import Sequence
 from ctypes import byref, c_size_t, c_uint64, c_void_p
@@ -14,6 +15,7 @@ from ....plugins.cuda import driver
 _ATTACH_GLOBAL = 1  # CUmemAttach_flags
 _CONCURRENT_MANAGED_ACCESS = 89  # CUdevice_attribute
 _HOST = -1  # CU_DEVICE_CPU
+_OUT_OF_MEMORY = 2  # CUresult
 
 # Paging needs the driver but no kernels, so it works without a plugin.
 _device = functools.cache(driver.Device)
@@ -36,8 +38,20 @@ class _Allocation:
 
     def __init__(self, size: int, device: driver.Device) -> None:
         address = c_uint64()
-        with device.current():
-            driver.call("cuMemAllocManaged", byref(address), c_size_t(size), _ATTACH_GLOBAL)
+        if not device.attribute(_CONCURRENT_MANAGED_ACCESS):
+            warnings.warn(
+                "This system cannot move unified memory to the host on demand (Windows, WSL and Jetson cannot), so "
+                "paging saves no GPU memory; use an optimizer that is not paged",
+                stacklevel=1,
+            )
+        try:
+            with device.current():
+                driver.call("cuMemAllocManaged", byref(address), c_size_t(size), _ATTACH_GLOBAL)
+        except driver.DriverError as error:
+            if error.status != _OUT_OF_MEMORY:
+                raise
+            # Callers that retry with a smaller batch look for this class and these words.
+            raise torch.cuda.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size} paged bytes") from error
         weakref.finalize(self, _free, device, address).atexit = False
         self.__cuda_array_interface__ = {
             "shape": (size,),
