@@ -29,6 +29,12 @@ class PytorchLARS(torch.optim.Optimizer):
         super().__setstate__(state)
         for group in self.param_groups:
             group.setdefault("nesterov", False)
+            group.setdefault("max_unorm", self.defaults["max_unorm"])
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if not all(group.keys() >= {"momentum", "dampening"} for group in state_dict["param_groups"]):
+            raise ValueError("Cannot load the optimizer state; load it into the kind of optimizer that saved it")
+        super().load_state_dict(state_dict)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
