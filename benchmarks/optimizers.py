@@ -94,13 +94,20 @@ def measure_offloading(library):
     return times | {"before every step": after(lambda: offload(optimizer), optimizer)}
 
 
+def measure_muon(library, params):
+    kinds = [library.optim.Muon8bit, *([torch.optim.Muon] if hasattr(torch.optim, "Muon") else [])]
+    return [milliseconds(kind(params), rounds=3) for kind in kinds]
+
+
 def measure(library):
-    found = {"adamw": {}, "families": {}}
+    found = {"adamw": {}, "families": {}, "muon": {}}
     for workload, shapes in WORKLOADS.items():
         for dtype in ("bfloat16", "float32"):
             found["adamw"][f"{workload}, {dtype}"] = measure_adamw(library, parameters(shapes, getattr(torch, dtype)))
         # float16 is the 16-bit type that all of bitsandbytes' kernels take.
         found["families"][workload] = measure_families(library, parameters(shapes, torch.float16))
+        if library.__name__ == "bnb_core":
+            found["muon"][workload] = measure_muon(library, parameters(shapes, torch.bfloat16))
     torch.cuda.empty_cache()
     return found | {"variants": measure_variants(library), "offloading": measure_offloading(library)}
 
@@ -138,6 +145,10 @@ def main():
     harness.print_table(
         ["`AdamW8bit`, 15 × 4096×4096, bfloat16", "Ours", "bitsandbytes"],
         ([name, f"{time:.2f}", beside(time, upstream("variants", name))] for name, time in ours["variants"].items()),
+    )
+    harness.print_table(
+        ["bfloat16 parameters", "`Muon8bit`", "torch's Muon"],
+        ([name, f"{ms:.2f}", beside(ms, next(iter(others), None))] for name, (ms, *others) in ours["muon"].items()),
     )
     plain = ours["offloading"]["never"]
     harness.print_table(

@@ -67,6 +67,17 @@ def test_steps_are_those_of_one_process(ranks, name):
     ranks.run(follows_one_process, name)
 
 
+def muon_follows_one_process(device):
+    plain, spread = spreader(device, None), spreader(device, "rows")
+    shapes = [(9, 512), (9, 512), (1, 4096), (600, 256)]
+    whole, sharded = (step(make("Muon8bit", shapes, each), each, range(1, 4)) for each in (plain, spread))
+    torch.testing.assert_close(list(map(local, sharded)), [local(spread(p)) for p in whole], rtol=0, atol=0)
+
+
+def test_muon_orthogonalizes_whole_matrices(two_ranks):
+    two_ranks.run(muon_follows_one_process)
+
+
 def partial_gradient(device):
     spread = spreader(device, "rows")
     summed, expected = (make("SGD8bit", ALIGNED[:1], spread) for _ in range(2))

@@ -6,11 +6,12 @@ import torch
 
 from bnb_core import optim
 
-_BASES = ("Optimizer1State", "Optimizer2State", "Optimizer8bit")
+# Muon takes only matrices, and has tests of its own.
+_LEFT_OUT = ("Optimizer1State", "Optimizer2State", "Optimizer8bit", "Muon", "Muon8bit", "Muon32bit")
 CLASSES = [
     name
     for name, value in vars(optim).items()
-    if isinstance(value, type) and issubclass(value, torch.optim.Optimizer) and name not in _BASES
+    if isinstance(value, type) and issubclass(value, torch.optim.Optimizer) and name not in _LEFT_OUT
 ]
 FAMILIES = ["Adam", "AdEMAMix", "LAMB", "SGD", "LARS", "RMSprop", "Adagrad", "Lion"]
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]

@@ -25,6 +25,7 @@ from optim.runs import (
 )
 
 NESTED = "__bnb_optimizer_quant_state__"
+ONE_STATE = ["SGD", "Lion", "RMSprop", "Adagrad", "Muon"]
 
 
 def twin(optimizer, name, **options):
@@ -157,13 +158,25 @@ def test_another_optimizers_checkpoint_is_refused(other, trained):
 
 
 @pytest.mark.parametrize("bits", [8, 32])
-@pytest.mark.parametrize(("saver", "loader"), list(itertools.permutations(["SGD", "Lion", "RMSprop", "Adagrad"], 2)))
+@pytest.mark.parametrize(("saver", "loader"), list(itertools.permutations(ONE_STATE, 2)))
 def test_another_rule_with_as_many_states_is_refused(saver, loader, bits):
-    stranger, optimizer = (make(f"{family}{bits}bit", parameters("cpu")) for family in (saver, loader))
+    stranger, optimizer = (make(f"{each}{bits}bit", parameters("cpu", shapes=SHAPES[:1])) for each in (saver, loader))
     train(stranger, [0])
     with pytest.raises(ValueError, match=r"Cannot load the optimizer state.*kind of optimizer"):
         optimizer.load_state_dict(stranger.state_dict())
     assert not optimizer.state
+
+
+def test_plain_lars_loads_only_torchs_sgd_and_itself():
+    optimizer = make("PytorchLARS", parameters("cpu"))
+    train(stranger := make("LARS8bit", parameters("cpu")), [0])
+    with pytest.raises(ValueError, match="kind of optimizer"):
+        optimizer.load_state_dict(stranger.state_dict())
+    train(theirs := torch.optim.SGD(parameters("cpu"), lr=0.1, momentum=0.5), [0])
+    optimizer.load_state_dict(through_a_file(theirs.state_dict()))
+    train(optimizer, [1])
+    train(theirs, [1])
+    torch.testing.assert_close(optimizer.state_dict()["state"], theirs.state_dict()["state"])
 
 
 @pytest.mark.parametrize(

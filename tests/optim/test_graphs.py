@@ -34,10 +34,10 @@ def capture(optimizer):
     return replay
 
 
-@pytest.mark.parametrize("name", ["AdamW8bit", "PagedAdEMAMix8bit", "LAMB32bit", "SGD8bit"])
+@pytest.mark.parametrize("name", ["AdamW8bit", "PagedAdEMAMix8bit", "LAMB32bit", "SGD8bit", "Muon8bit"])
 def test_replays_equal_eager_steps(name):
     def start(lr):
-        params = parameters("cuda", torch.bfloat16, [*SHAPES, (100_000,)])
+        params = parameters("cuda", torch.bfloat16, [SHAPES[0], (7, 1), (100, 1000)])
         train(optimizer := make(name, params, lr=lr, stochastic_rounding=True), [0])
         return optimizer
 

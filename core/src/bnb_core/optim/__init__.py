@@ -36,6 +36,9 @@ from .lion import PagedLion as PagedLion
 from .lion import PagedLion8bit as PagedLion8bit
 from .lion import PagedLion32bit as PagedLion32bit
 from .manager import GlobalOptimManager as GlobalOptimManager
+from .muon import Muon as Muon
+from .muon import Muon8bit as Muon8bit
+from .muon import Muon32bit as Muon32bit
 from .optimizer import Optimizer1State as Optimizer1State
 from .optimizer import Optimizer2State as Optimizer2State
 from .pytorch_lars import PytorchLARS as PytorchLARS

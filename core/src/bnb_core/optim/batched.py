@@ -1,6 +1,7 @@
 """Optimizers that follow one of the update rules, a whole group of parameters at a time."""
 
 import inspect
+from collections.abc import Hashable
 from functools import partial
 from itertools import repeat
 from operator import itemgetter
@@ -12,7 +13,7 @@ from torch.optim.optimizer import ParamsT
 
 from .._torch.sharding import is_sharded, local, shard_like, sum_over_shards
 from ..backends import backend_for
-from ..formats.optimizer_step import COUNTER_KEY, Batch, Rule
+from ..formats.optimizer_step import COUNTER_KEY, Batch, Rule, Settings
 from ..ops import optim as ops
 from ..ops.optim import find_rule
 from ..ops.optim_checks import check_dense
@@ -40,7 +41,8 @@ class RuleOptimizer(Optimizer8bit):
         self.optimizer_name = optimizer_name
         self.args = MockArgs({name: options[name] for name in ARGS_DEFAULTS}) if args is None else args
         defaults |= {name: options[name] for name, usual in EXTRA_DEFAULTS.items() if options.get(name, usual) != usual}
-        defaults["betas"] = parse_betas(defaults["betas"])
+        if "betas" in defaults:
+            defaults["betas"] = parse_betas(defaults["betas"])
         check_options(self._rule, self._group_config(defaults))
         super().__init__(params, defaults, is_paged=is_paged)
         self._forget_steps()
@@ -51,7 +53,7 @@ class RuleOptimizer(Optimizer8bit):
 
     def _forget_steps(self) -> None:
         """Drop whatever was derived from earlier state."""
-        self._plans: dict[tuple[int, int, bool], Plan] = {}
+        self._plans: dict[Hashable, Plan] = {}
         self._planned = 0  # parameters in those plans
         self._step_counts = StepCounts()
         for device in {p.device for p in self.state if isinstance(p, Tensor)}:
@@ -156,14 +158,19 @@ class RuleOptimizer(Optimizer8bit):
         """Every step ends here. All of it is checked before anything changes."""
         updates = [self._prepare(members, groups[members.gindex]) for members in batches]
         for update, members in zip(updates, batches, strict=True):
-            update.run()
+            self._run(update, members, groups[members.gindex])
             for state, step in zip(members.states, update.batch.steps, strict=True):
                 state["step"] = step
+
+    def _run(self, update: ops.Update, members: Members, group: Config) -> None:
+        update.run()
 
     def _prepare(self, members: Members, group: Config) -> ops.Update:
         settings = settings_from(self._rule, self.get_config(*members.position, group))
         batch = self._batch(members, settings.rule, settings.max_unorm > 0)
-        key = (*members.position, bool(batch.counters))
+        return self._plan((*members.position, bool(batch.counters)), settings, batch)
+
+    def _plan(self, key: Hashable, settings: Settings, batch: Batch) -> ops.Update:
         update = ops.prepare(settings, batch, earlier := self._plans.get(key))
         if update.plan is not earlier:
             # Plans outlast the steps that skip their parameters, as those of an offloading trainer do, within bounds.

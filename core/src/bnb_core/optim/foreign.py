@@ -41,6 +41,9 @@ def _likely_rules(group: Config) -> set[str]:
 
 def conform_group(saved: Config, own: Config, args: Config, rule: Rule) -> Config:
     """A saved group as it is to replace `own`. Raises if it is another rule's, or has an option that we lack."""
+    # Muon stores its momentum as SGD does, on another scale.
+    if ("ns_steps" in saved) != ("ns_steps" in own):
+        raise ValueError("only one of the two optimizers is Muon; load it into the kind of optimizer that saved it")
     if "foreach" in saved or not saved.keys() >= {"betas", "eps"}:
         group = own | {name: value for name, value in saved.items() if name not in _TORCH_ONLY}
         if (names := _TORCH_BETAS.get(rule.name)) and saved.keys() >= set(names):

@@ -28,6 +28,9 @@ class Members(NamedTuple):
     def position(self) -> tuple[int, int]:
         return self.gindex, self.pindices[0]
 
+    def select(self, items: Sequence[int]) -> "Members":
+        return Members(self.gindex, *(_take(column, items) for column in self[1:]))
+
 
 def with_gradients(groups: Sequence[Config], state: Mapping[Tensor, Config]) -> list[Members] | None:
     """Each group's parameters that have a gradient. None if one is listed twice, which no launch may update."""
@@ -66,7 +69,7 @@ def split(members: Members, keys: Iterable[str], overrides: Iterable[Config] | N
     batches = defaultdict(list)
     for item, key in enumerate(traits[0] if len(traits) == 1 else zip(*traits, strict=True)):
         batches[key].append(item)
-    return [Members(members.gindex, *(_take(column, items) for column in members[1:])) for items in batches.values()]
+    return list(map(members.select, batches.values()))
 
 
 def _take(column: Sequence[Any], items: Sequence[int]) -> list[Any]:
