@@ -57,7 +57,7 @@ def test_a_float32_bias_trains_under_a_gradient_scaler(device, build):
 
 
 def read_everything(module):
-    module.state_dict(), copy.deepcopy(module), repr(module)
+    module.state_dict(), copy.deepcopy(module), repr(module), module.to(next(module.parameters()).device)
     for parameter in module.parameters():
         parameter.cpu(), parameter.to("meta"), parameter.to(torch.float16), parameter.to("cpu", copy=True)
 
@@ -135,6 +135,18 @@ def test_a_weight_that_is_tied_to_a_plain_module_stays_as_it_is(device, build, a
     assert torch.equal(table.weight, before)
 
 
+@each(LAYERS, "4-bit", "4-bit-in-bfloat16", "int8")
+def test_a_plain_table_that_borrowed_a_layers_weight_is_not_silently_wrong(device, build):
+    model = torch.nn.Sequential(torch.nn.Embedding(N, K), build())
+    table, layer = model
+    table.weight = layer.weight
+    assert torch.equal(output(table, "cpu"), layer.weight.data[[3, 23, 0]])
+    model.to(device)
+    notice, kind = (pytest.warns, UserWarning) if isinstance(layer, nn.Linear8bitLt) else (pytest.raises, ValueError)
+    with notice(kind, match="the other way"):
+        output(table, device)
+
+
 @each(LAYERS)
 @pytest.mark.parametrize("assign", [False, True])
 def test_a_quantized_checkpoint_unties_a_layer_from_a_plain_module(device, build, assign):
@@ -155,7 +167,8 @@ def test_assigning_leaves_the_checkpoints_parameters_alone(build):
     assert torch.equal(source.weight, before)
 
 
-def test_a_tied_int8_head_of_transformers(tmp_path):
+@pytest.mark.parametrize(("bits", "kind", "tolerance"), [(8, nn.Linear8bitLt, 0.05), (4, nn.Linear4bit, 0.2)])
+def test_a_tied_head_of_transformers(tmp_path, bits, kind, tolerance):
     transformers = pytest.importorskip("transformers")
     pytest.importorskip("bitsandbytes")
     sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
@@ -163,14 +176,34 @@ def test_a_tied_int8_head_of_transformers(tmp_path):
         transformers.LlamaConfig(num_hidden_layers=1, tie_word_embeddings=True, **sizes)
     )
     dense.save_pretrained(tmp_path)
-    config = transformers.BitsAndBytesConfig(load_in_8bit=True, llm_int8_skip_modules=["down_proj"])
+    config = transformers.BitsAndBytesConfig(**{f"load_in_{bits}bit": True}, llm_int8_skip_modules=["down_proj"])
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=config, device_map="cpu")
     tokens = torch.arange(8).unsqueeze(0)
     expected, first, second = (each(tokens).logits for each in (dense, model, model))
-    assert isinstance(model.lm_head, nn.Linear8bitLt)
+    assert isinstance(model.lm_head, kind)
     assert torch.equal(first, second)
-    assert (first - expected).norm() < 0.05 * expected.norm()
+    assert (first - expected).norm() < tolerance * expected.norm()
     assert torch.equal(model.get_input_embeddings().weight, dense.get_input_embeddings().weight)
+
+
+@each(CALLED_IN_ANY_DTYPE)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_bias_or_a_scale_whose_memory_was_released_is_refused(device, build, dtype):
+    for key in places(build().to(device)):
+        module = build().to(device)
+        output(module, device, dtype)
+        module.state_dict(keep_vars=True)[key].untyped_storage().resize_(0)
+        with pytest.raises(RuntimeError, match="no memory"):
+            output(module, device, dtype)
+
+
+@each(KINDS, "4-bit", "4-bit-table", "experts", "parametrized")
+def test_a_checkpoint_with_another_codebook_is_refused(build):
+    module, saved = build().to("cpu"), build().to("cpu").state_dict()
+    before = copy.deepcopy(module.state_dict())
+    with pytest.raises(RuntimeError, match="does not hold the 16 values"):
+        module.load_state_dict({**saved, "weight.quant_map": 2 * saved["weight.quant_map"]})
+    assert_same(module.state_dict(), before)
 
 
 @each(KINDS)

@@ -7,6 +7,8 @@ from torch import Tensor, nn
 
 from .._torch.versions import compiled_if_possible
 from ..functional.grouped import grouped_matmul_4bit
+from ..ops.checks import check_memory
+from ..ops.library import needs_dispatcher
 from .module4 import Module4bit
 from .params4 import Params4bit, plain_tensors
 
@@ -38,7 +40,11 @@ class GroupedLinear4bit(Module4bit):
             if state is None:
                 raise ValueError("These experts are not quantized yet; call .to(device) on them, or load a checkpoint")
             y = grouped_matmul_4bit(x, self.weight, state, starts)
-        return y if self.bias is None else y + self.bias.index_select(0, experts).to(y.dtype)
+        if (bias := self.bias) is None:
+            return y
+        if not needs_dispatcher(bias):
+            check_memory("The bias", bias)
+        return y + bias.index_select(0, experts).to(y.dtype)
 
     def extra_repr(self) -> str:
         return f"{self.num_experts} x ({self.in_features} -> {self.out_features}), bias={self.bias is not None}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -68,6 +69,12 @@ class Int8Params(Parameter):
         cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         # Merely having this method turns off torch's fused transformer layers, which would read the codes as floats.
+        if func is torch.nn.functional.embedding and args[1].dtype is torch.int8:
+            warnings.warn(
+                "This embedding returns int8 codes without their scales. If it is tied to a quantized layer, tie the "
+                "other way (layer.weight = embedding.weight), or use Embedding8bit. To get codes, pass weight.data",
+                stacklevel=2,
+            )
         return super().__torch_function__(func, types, args, kwargs or {})  # type: ignore[no-untyped-call]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Int8Params:

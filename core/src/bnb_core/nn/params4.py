@@ -174,6 +174,11 @@ class Params4bit(nn.Parameter):
         cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         # Having this method also turns off torch's fused transformer layers, which would read the weight as floats.
+        if func is nn.functional.embedding and getattr(args[1], "bnb_quantized", False):
+            raise ValueError(
+                "This embedding's table is a packed 4-bit weight, probably by a tie to a quantized layer. "
+                "Tie the other way (layer.weight = embedding.weight), or use Embedding4bit"
+            )
         weight = args[0] if args and isinstance(args[0], Params4bit) else None
         if func in _CASTS and weight is not None and weight.bnb_quantized and weight.quant_storage.is_floating_point:
             return weight

@@ -45,9 +45,8 @@ def fit_checkpoint(value: Any, scales: Any, weight: Tensor, has_fp16_weights: bo
         scales = scales.detach().float()
     if value is ABSENT:
         return None, scales
-    if not isinstance(value, Tensor) or value.shape != weight.shape:
-        found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
-        raise ValueError(f"size mismatch; the layer has shape {tuple(weight.shape)}, the checkpoint {found}")
+    if value.shape != weight.shape:
+        raise ValueError(f"size mismatch; the layer has {tuple(weight.shape)}, the checkpoint {tuple(value.shape)}")
     if value.dtype is not torch.int8:
         if scales is not None or not value.is_floating_point():
             raise ValueError(f"it is {value.dtype}, but must be int8 with SCB, or floating-point without")
