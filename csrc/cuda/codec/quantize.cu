@@ -6,57 +6,19 @@
 //          codes   u8[n], 8-byte aligned
 // Launch   kThreads threads, any 1-D grid.
 // Ensures  a NaN or an infinity shows in its block's absmax and changes no other block.
+#include "codec/encode_4bit.cuh"
 #include "codec/quantize_blocks.cuh"
 
 namespace bnb {
 
 // `thresholds` (padded with infinity), `codes` and `sign_magnitude` are those of a `FourBitType`.
-// Needs: no two thresholds fall in one of the 31 buckets round(15 x + 15).
 template <typename T>
 DEVICE void quantize_4bit(const T* x, u8* packed, f32* absmax, i64 n, i32 block_shift, const Array<f32, 16>& thresholds,
                           const Array<u32, 16>& codes, i32 sign_magnitude) {
-  // Adding 2^23 leaves the rounded integer in the low bits. Data and thresholds share this
-  // monotone function, so a value needs comparing only with its own bucket's threshold.
-  const auto bucket = [](f32 value) { return __float_as_uint(__fmaf_rn(value, 15.f, 0x1p23f + 15.f)) - 0x4b000000u; };
-  struct __align__(8) Entry {
-    f32 threshold;
-    u32 codes;  // low half: at or below the threshold; high half: above it
-  };
-  __shared__ Entry entries[32];
-  if (threadIdx.x < 32) {
-    int rank = 0;
-#pragma unroll
-    for (int i = 0; i < 15; ++i) rank += thresholds[i] <= 1.f && bucket(thresholds[i]) < threadIdx.x;
-    entries[threadIdx.x] = {thresholds[rank], codes[rank] | codes[min(rank + 1, 15)] << 16};
-  }
-  __syncthreads();
-
-  // Comparisons and selects are the scarce instructions here, so all eight nibbles are chosen at once.
-  // Nibbles enter words at the bottom, which makes those big-endian.
+  __shared__ Encoder4 encoder;
+  encoder.build(thresholds, codes);
   quantize_blocks(x, absmax, n, block_shift, Unchanged{}, [&](i64 first, i64 count, f32(&values)[8]) {
-    u32 signs = 0, above = 0, both[2] = {};
-    if (sign_magnitude) {
-#pragma unroll
-      for (f32& value : values) {
-        signs = __funnelshift_l(__float_as_uint(value), signs, 4);
-        value = fabsf(value);
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const Entry entry = entries[bucket(values[i])];
-      above = __funnelshift_l(__float_as_uint(entry.threshold - values[i]), above, 4);
-      both[i / 4] = both[i / 4] * 16 + entry.codes;
-    }
-    const u32 take_upper = (above >> 3 & 0x11111111u) * 15;
-    const u32 chosen =
-        __byte_perm(both[1], both[0], 0x5410) & ~take_upper | __byte_perm(both[1], both[0], 0x7632) & take_upper;
-    const u32 word = __byte_perm(chosen | signs & 0x88888888u, 0, 0x0123);
-    if (count >= 8) {
-      *reinterpret_cast<u32*>(packed + (first >> 1)) = word;
-    } else {
-      for (int i = 0; 2 * i < count; ++i) packed[(first >> 1) + i] = word >> 8 * i;
-    }
+    encoder.store(packed + (first >> 1), count, values, sign_magnitude);
   });
 }
 

@@ -48,6 +48,7 @@ def codecs(backend, device):
         x = noise(device, dtype, count + shift)[shift:]
         weight = packed_weight(device, (count,), blocksize, nested=bool(shift))
         backend.quantize_4bit(x, Form4("fp4" if shift else "nf4", blocksize))
+        backend.quantize_4bit(x, Form4("fp4" if shift else "nf4", blocksize, search=True))
         codes, _ = backend.quantize_8bit(x, codebook, blocksize)
         backend.dequantize_4bit(weight, x)
         backend.dequantize_8bit(codes, weight.scales, codebook, x)

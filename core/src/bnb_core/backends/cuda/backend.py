@@ -94,9 +94,8 @@ class CudaBackend(DriverOnly):
         return CudaBackend(self.gpu, plan)
 
     def quantize_4bit(self, x: Tensor, form: Form4) -> Weight4:
-        if form.search:
-            return super().quantize_4bit(x, form)
-        packed, absmax = codec.quantize_4bit(self.gpu, x, form.blocksize, form.quant_type)
+        quantize = codec.search_4bit if form.search else codec.quantize_4bit
+        packed, absmax = quantize(self.gpu, x, form.blocksize, form.quant_type)
         return Weight4(packed, Scales(form.blocksize, absmax), x.shape, form.quant_type)
 
     def dequantize_4bit(self, weight: Weight4, out: Tensor) -> None:

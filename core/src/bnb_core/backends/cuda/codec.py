@@ -1,5 +1,6 @@
 """Launches the kernels that quantize and dequantize blocks."""
 
+import functools
 import math
 import struct
 
@@ -7,10 +8,12 @@ import torch
 from torch import Tensor
 
 from ...formats.four_bit_types import FOUR_BIT_TYPES, FourBitType
+from ...formats.scale_search import candidates
 from ...formats.scales import NAN_CODE, Nested, Scales
 from ...formats.sizes import ceil_div
 from ...formats.weight4 import Weight4
 from ...plugins.cuda.table.codec import BIAS, DEQUANTIZE_THREADS, GROUPS_PER_THREAD, QUANTIZE_THREADS, SCALES
+from ...plugins.cuda.table.scale_search import CTAS_PER_MULTIPROCESSOR
 from .runtime.gpu import TYPE_NAMES, Gpu
 from .runtime.launcher import Argument, Grid
 
@@ -66,6 +69,28 @@ def quantize_4bit(gpu: Gpu, x: Tensor, blocksize: int, quant_type: str) -> tuple
     packed = x.new_empty((x.numel() + 1) // 2, dtype=torch.uint8)
     kernel, most_ctas = f"quantize_4bit_{TYPE_NAMES[x.dtype]}", 32 * gpu.multiprocessors
     return packed, _quantize(gpu, kernel, x, blocksize, most_ctas, packed=packed.data_ptr(), **_SEARCHES[quant_type])
+
+
+def search_4bit(gpu: Gpu, x: Tensor, blocksize: int, quant_type: str) -> tuple[Tensor, Tensor]:
+    packed, (ratios, inverses, _) = x.new_empty((x.numel() + 1) // 2, dtype=torch.uint8), candidates(quant_type)
+    return packed, _quantize(
+        gpu,
+        f"search_4bit_{TYPE_NAMES[x.dtype]}",
+        x,
+        blocksize,
+        CTAS_PER_MULTIPROCESSOR * gpu.multiprocessors,
+        packed=packed.data_ptr(),
+        errors=_errors(quant_type, x.device).data_ptr(),
+        ratios=ratios.tobytes(),
+        inverses=inverses.tobytes(),
+        **_SEARCHES[quant_type],
+    )
+
+
+@functools.cache
+def _errors(quant_type: str, device: torch.device) -> Tensor:
+    """Too large for a kernel's arguments, so the first search on a device cannot be captured in a graph."""
+    return torch.tensor(candidates(quant_type).errors.view("int16"), device=device)
 
 
 def _quantize_by_codebook(
