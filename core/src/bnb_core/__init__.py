@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .functional import matmul as matmul
     from .functional import matmul_4bit as matmul_4bit
     from .models.conversion import quantize as quantize
+    from .models.evaluation import evaluate as evaluate
     from .models.explain import explain as explain
 
 # Whatever needs torch loads on first use, so that `plugins` and the doctor work where torch is broken.
@@ -27,6 +28,7 @@ _LAZY = {
     "Weight4": "formats.weight4",
     "MatmulLtState": "functional",
     "backends": "backends",
+    "evaluate": "models.evaluation",
     "explain": "models.explain",
     "functional": "functional",
     "matmul": "functional",

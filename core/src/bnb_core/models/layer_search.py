@@ -48,6 +48,13 @@ def dense_stack(experts: nn.Module, name: str) -> Tensor:
     return stack.mT if experts.is_transposed else stack
 
 
+def dense_weights(module: nn.Module) -> dict[str, Tensor]:
+    """Views of the weights of a layer or of fused experts, by the parameter's name, with in_features last."""
+    if "weight" in module._parameters:
+        return {"weight": dense_weight(module)}
+    return {name: dense_stack(module, name) for name in expert_projections(module)}
+
+
 def _holds_stacks(module: nn.Module) -> bool:
     stacks = [module._parameters.get(name) for name in expert_projections(module)]
     return all(type(stack) is nn.Parameter and stack.ndim == 3 for stack in stacks)

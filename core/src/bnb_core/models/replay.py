@@ -1,0 +1,194 @@
+"""Runs a model one block at a time, without knowing how its blocks are wired.
+
+The model's own `forward` is called every time. Blocks that are finished return their recorded results at once, and the
+call is abandoned when the block at hand returns. So masks, positions and caches are always the model's own, and only
+one block's weights need to be on the device, or in memory at all.
+"""
+
+import contextlib
+import functools
+import math
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._torch.trees import map_tensors, tensors_in
+from .batches import Batch
+
+# Gives the data of a parameter or a buffer, which may be on the meta device in the model.
+Source = Callable[[Tensor], Tensor]
+# For each batch, the results of the finished blocks.
+Stream = list[dict[nn.Module, Any]]
+
+
+class Arrived(BaseException):
+    """Ends a `Replay.run` with its argument as the result. No `except Exception` in the model can catch it."""
+
+
+@contextlib.contextmanager
+def substituted(block: nn.Module, substitute: Source) -> Iterator[None]:
+    """For a while, the block holds `substitute` of each of its parameters and buffers."""
+    slots = [
+        (table, name, tensor)
+        for module in block.modules()
+        for table in (module._parameters, module._buffers)
+        for name, tensor in table.items()
+        if tensor is not None
+    ]
+    try:
+        for table, name, tensor in slots:
+            if (new := substitute(tensor)) is not tensor:
+                table[name] = nn.Parameter(new, False) if isinstance(tensor, nn.Parameter) else new  # type: ignore[assignment]
+        yield
+    finally:
+        for table, name, tensor in slots:
+            table[name] = tensor  # type: ignore[assignment]
+
+
+def possible_blocks(model: nn.Module, layers: Sequence[nn.Module]) -> list[nn.Module]:
+    """The `layers`, and the items of each list that holds one. The outermost that are called will be the blocks."""
+    wanted, found = set(layers), dict.fromkeys(layers)
+    for module in model.modules():
+        if isinstance(module, nn.ModuleList | nn.Sequential) and not wanted.isdisjoint(module.modules()):
+            found.update(dict.fromkeys(module.children()))
+    return list(found)
+
+
+def _fingerprint(result: Any) -> float:
+    return sum(float(each.nan_to_num(math.nan, 0, 0).abs().sum(dtype=torch.float32)) for each in tensors_in(result))
+
+
+def _spent(tensor: Tensor) -> Tensor:
+    """A stand-in without memory, which shows if it is used after all."""
+    return tensor.new_full((), math.nan).expand(tensor.shape) if tensor.is_floating_point() else tensor
+
+
+class Replay:
+    """Creating one runs the first batch. `blocks` are then in the order of their calls.
+
+    Blocks compute on `device`, or where they are if that is None. Their results are kept where their inputs were.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        layers: Sequence[nn.Module],
+        batches: Sequence[Batch],
+        device: torch.device | None,
+        source: Source,
+    ) -> None:
+        self._model, self.batches, self._device, self._source = model, batches, device, source
+        self._candidates = possible_blocks(model, layers)
+        self._fingerprints: dict[nn.Module, float] = {}
+        # False once skipping has been seen to change what the model computes. Every call then runs all earlier blocks.
+        self.skips = True
+
+        def trace(block: nn.Module, compute: Callable[[], Any], inputs: Any) -> Any:
+            with self.resident(block):
+                result = compute()
+            self._fingerprints.setdefault(block, _fingerprint(result))
+            return result
+
+        self._run(batches[0], self._candidates, trace)
+        self.blocks = list(self._fingerprints)
+
+    def new_stream(self) -> Stream:
+        return [{} for _ in self.batches]
+
+    def fetch(self, tensor: Tensor) -> Tensor:
+        data = self._source(tensor)
+        return data if self._device is None else data.to(self._device)
+
+    def resident(self, block: nn.Module) -> contextlib.AbstractContextManager[None]:
+        return substituted(block, self.fetch)
+
+    def verify(self, original: Stream, block: nn.Module) -> bool:
+        """Whether blocks can still be skipped: `block` must give what it gave in the whole, `original` model."""
+        if not self.skips:
+            return False
+        try:
+            found = _fingerprint(self.run(original, 0, block))
+        except Exception:  # It may miss what a skipped block would have left. Any other error comes again.
+            found = math.nan
+        if not math.isclose(found, self._fingerprints[block], rel_tol=1e-3):
+            self.skips = False
+            warnings.warn(
+                f"A {type(block).__name__} depends on more than the results of the block before it, or gives NaN. "
+                "From there on, each block reruns all earlier ones, which is slow.",
+                stacklevel=2,
+            )
+        return self.skips
+
+    def run(self, stream: Stream, index: int, block: nn.Module, *, finish: bool = False) -> Any:
+        """The result of a resident `block` for one batch, or None if the model does not call it.
+
+        `finish` records it in the stream, in place of the results that went into the block.
+        """
+        recorded, seen = stream[index] if self.skips else {}, set()
+        copies: list[tuple[Tensor, Tensor]] = []
+
+        def hand_out(tensor: Tensor) -> Tensor:
+            copies.append((tensor, tensor.clone() if any(tensor.stride()) or not tensor.ndim else _spent(tensor)))
+            return copies[-1][1]
+
+        def step(current: nn.Module, compute: Callable[[], Any], inputs: Any) -> Any:
+            if current is block:
+                result = compute()
+                if finish:
+                    given = set(map(id, tensors_in(inputs)))
+                    used = {id(kept) for kept, copy in copies if id(copy) in given}
+                    for earlier, kept in recorded.items():
+                        recorded[earlier] = map_tensors(lambda each: _spent(each) if id(each) in used else each, kept)
+                    recorded[block] = result
+                raise Arrived(result)
+            if current in recorded and current not in seen:
+                seen.add(current)
+                return map_tensors(hand_out, recorded[current])
+            with self.resident(current):
+                return compute()
+
+        try:
+            self._run(self.batches[index], self._candidates, step)
+        except Arrived as arrived:
+            return arrived.args[0]
+        return None
+
+    @torch.no_grad()
+    def _run(self, batch: Batch, blocks: Sequence[nn.Module], step: Callable[..., Any]) -> None:
+        """Call the model, with `step(block, compute, inputs)` in place of each outermost call of a block."""
+        inside = False
+
+        def wrap(block: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
+            @functools.wraps(forward)
+            def wrapper(*args: Any, **kwargs: Any) -> Any:
+                nonlocal inside
+                if inside:
+                    return forward(*args, **kwargs)
+                inside = True
+                try:
+                    return step(block, lambda: self._compute(forward, args, kwargs), (args, kwargs))
+                finally:
+                    inside = False
+
+            return wrapper
+
+        own = {block: vars(block).get("forward") for block in blocks}
+        try:
+            for block in blocks:
+                vars(block)["forward"] = wrap(block, block.forward)
+            batch.run(self._model)
+        finally:
+            for block, forward in own.items():
+                vars(block).pop("forward", None)
+                if forward is not None:
+                    vars(block)["forward"] = forward
+
+    def _compute(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        home = next((each.device for each in tensors_in((args, kwargs))), self._device)
+        if self._device is None or home == self._device:
+            return forward(*args, **kwargs)
+        args, kwargs = map_tensors(lambda tensor: tensor.to(self._device), (args, kwargs))
+        return map_tensors(lambda tensor: tensor.to(home), forward(*args, **kwargs))

@@ -1,0 +1,63 @@
+"""Calibration of transformers' models, whose blocks pass masks, caches, position biases and routed tokens."""
+
+import copy
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+
+import bnb_core
+from bnb_core import functional as F
+from models import test_experts
+
+pytestmark = pytest.mark.filterwarnings("error:.*reruns all earlier ones")
+
+DENSE = {
+    "llama": {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 3, "num_attention_heads": 2},
+    "gpt2": {"n_embd": 64, "n_layer": 3, "n_head": 2},
+    "t5": {"d_model": 64, "d_ff": 128, "d_kv": 32, "num_layers": 2, "num_heads": 2, "decoder_start_token_id": 0},
+}
+
+
+def build(kind):
+    if kind not in DENSE:
+        return test_experts.build(kind)
+    config = AutoConfig.for_model(kind, vocab_size=96, bos_token_id=1, eos_token_id=1, **DENSE[kind])
+    return (AutoModelForSeq2SeqLM if kind == "t5" else AutoModelForCausalLM).from_config(config).eval()
+
+
+def batch(kind):
+    """Of few distinct tokens, which gives the inputs of random layers some structure."""
+    inputs = {"input_ids": torch.randint(12, (8, 48)), "attention_mask": torch.ones(8, 48, dtype=torch.int64)}
+    inputs["attention_mask"][0, 30:] = 0
+    return inputs | ({"labels": torch.randint(12, (8, 20))} if kind == "t5" else {})
+
+
+def quantized(dense, device, **options):
+    return bnb_core.quantize(copy.deepcopy(dense), device=device, progress=False, **options)
+
+
+@pytest.mark.parametrize("kind", [*DENSE, "mixtral", "gpt_oss"])
+def test_it_halves_the_divergence(device, kind):
+    dense, held_out = build(kind), [batch(kind)]
+    best = quantized(dense, device, method="calibrated", calibration=[batch(kind), batch(kind)])
+    nearest, best = (
+        bnb_core.evaluate(each, dense, held_out, progress=False) for each in (quantized(dense, device), best)
+    )
+    assert best.kl_divergence < 0.5 * nearest.kl_divergence
+    assert best.size == pytest.approx(nearest.size, rel=1e-3)
+    for name, error in best.layer_errors.items():
+        if name.endswith("experts"):
+            assert error < 0.7 * nearest.layer_errors[name]
+
+
+def test_experts_that_saw_few_tokens_are_searched():
+    dense = build("qwen3_moe")
+    stack = dense.model.layers[0].mlp.experts.gate_up_proj
+    model = quantized(dense, "cpu", method="calibrated", calibration=[torch.full((2, 64), 7)])  # two experts get all
+    layer = model.model.layers[0].mlp.experts.up
+    found, searched = (
+        (F.dequantize_4bit(*each) - stack).square().sum((1, 2))
+        for each in ((layer.weight, layer.quant_state), F.search_4bit(stack, compress_statistics=True))
+    )
+    assert (found < 1.005 * searched).sum() == 6
