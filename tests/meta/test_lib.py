@@ -1,5 +1,6 @@
 """`functional.lib`, called with raw pointers as unsloth and axolotl call it."""
 
+import ctypes
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_int, c_void_p
 
@@ -134,3 +135,67 @@ def test_refused():
     with pytest.raises(ValueError, match="one row of input"):
         multiply(out, packed, state, out, rows=2)
     assert not out.any()
+
+
+class Wrapped:
+    """As torch's streams are."""
+
+    def __init__(self, value):
+        self._as_parameter_ = value
+
+
+@pytest.mark.parametrize(
+    "pointer",
+    [
+        int,
+        c_void_p,
+        ctypes.c_uint64,
+        lambda at: ctypes.cast(at, ctypes.POINTER(c_int)),
+        lambda at: Wrapped(c_void_p(at)),
+    ],
+    ids=["int", "c_void_p", "c_uint64", "POINTER", "_as_parameter_"],
+)
+@pytest.mark.parametrize("number", [int, c_int, ctypes.c_int64, Wrapped])
+def test_takes_what_ctypes_takes(device, pointer, number):
+    packed, state = quantized(8, 64, device)
+    stream = torch.cuda.current_stream() if device == "cuda" else None
+    for _ in range(2):
+        out = torch.zeros(8, 64, device=device, dtype=torch.bfloat16)
+        addresses = [pointer(each.data_ptr()) for each in (packed, state.absmax, out)]
+        lib.cdequantize_blockwise_bf16_nf4(None, *addresses, number(64), number(512), stream)
+        assert torch.equal(out, F.dequantize_4bit(packed, state))
+
+
+@pytest.mark.parametrize(
+    "passed", [lambda array: array, ctypes.byref, ctypes.pointer], ids=["array", "byref", "pointer"]
+)
+def test_arrays_are_pointers_even_when_as_long_as_one(passed):
+    packed, absmax, out = (ctypes.c_uint8 * 8)(0xF0), (ctypes.c_float * 2)(3), (ctypes.c_float * 2)()
+    lib.cdequantize_blockwise_fp32_nf4(None, *map(passed, (packed, absmax, out)), c_int(64), c_int(2), c_void_p())
+    assert list(out) == [3, -3]
+
+
+def test_a_tensor_is_not_a_pointer():
+    with pytest.raises(ctypes.ArgumentError, match="get_ptr"):
+        lib.cdequantize_blockwise_fp32_nf4(None, *[torch.ones(64)] * 3, 64, 64, None)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("n", "k"), [(4096, 4096), (16, 32768), (512, 96), (24, 50)])
+def test_repeats_make_no_tensors_and_ask_the_driver_nothing(gpu, monkeypatch, n, k):
+    packed, state = quantized(n, k, "cuda")
+    x, dense = torch.randn(k, device="cuda", dtype=torch.bfloat16), F.dequantize_4bit(packed, state)
+    outs = torch.empty_like(dense), x.new_empty(n)
+    for _ in range(2):
+        assert torch.equal(decode(packed, state.absmax, outs[0].zero_()), dense)
+        exact = dense.float() @ x.normal_().float()
+        assert (multiply(x, packed, state, outs[1]) - exact).norm() < 0.006 * exact.norm()
+        monkeypatch.setattr("bnb_core.backends.cuda.pointers.gpu_of", None)
+
+
+@pytest.mark.gpu
+def test_unaligned_addresses(gpu):
+    packed, state = quantized(512, 1024, "cuda")
+    x, out = (torch.randn(size + 1, device="cuda", dtype=torch.bfloat16)[1:] for size in (1024, 512))
+    exact = F.dequantize_4bit(packed, state).float() @ x.float()
+    assert (multiply(x, packed, state, out) - exact).norm() < 0.006 * exact.norm()

@@ -137,6 +137,10 @@ class Matmul4Launcher:
 
         return product
 
+    def launch_for(self, form: Form, x_shape: torch.Size) -> _Launch:
+        """For a caller that has addresses instead of tensors, all of them multiples of 16."""
+        return self._launches(form)(x_shape, True)
+
     def describe(self, x: Tensor, weight: Weight4) -> tuple[str | None, str]:
         """The kernel that reads the weight, and its plan."""
         form, m = Form.of(x.dtype, weight), math.prod(x.shape[:-1])
