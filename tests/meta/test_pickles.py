@@ -1,5 +1,6 @@
 import copy
 import io
+import pickle
 
 import pytest
 import torch
@@ -56,3 +57,25 @@ def test_optimizers_still_copy(duplicate):
     copied = duplicate(optimizer)
     assert type(copied) is bnb.optim.AdamW8bit
     torch.testing.assert_close(copied.state_dict()["state"], optimizer.state_dict()["state"])
+
+
+@pytest.mark.torch_since("2.6")
+def test_weights_and_states_open_with_weights_only():
+    """The user allows our classes. Files from the core alone, or from an earlier release, name them by its modules."""
+    build = (
+        "import bnb_core as b, torch; torch.manual_seed(0); w = torch.randn(8, 64)\n"
+        "things = b.nn.Params4bit(w).to('cpu'), b.nn.Int8Params(w, False).to('cpu')\n"
+    )
+    scope, ours = {}, io.BytesIO()
+    exec(build, scope)
+    torch.save(scope["things"], ours)
+    alone = run("-c", build + "import io; torch.save(things, file := io.BytesIO()); print(file.getvalue().hex())")
+    for data in ours.getvalue(), bytes.fromhex(alone):
+        assert b"bitsandbytes" not in data
+        with pytest.raises(pickle.UnpicklingError):
+            torch.load(io.BytesIO(data), weights_only=True)
+        with torch.serialization.safe_globals([bnb.nn.Params4bit, bnb.nn.Int8Params, bnb.functional.QuantState]):
+            four, eight = torch.load(io.BytesIO(data), weights_only=True)
+        assert (type(four), type(eight)) == (bnb.nn.Params4bit, bnb.nn.Int8Params)
+        assert four.quant_state == scope["things"][0].quant_state
+        assert torch.equal(eight.SCB, scope["things"][1].SCB)

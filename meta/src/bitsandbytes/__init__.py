@@ -13,6 +13,8 @@ from . import nn as nn
 from . import optim as optim
 from . import utils as utils
 from ._version import version_for
+from .nn import modules as modules
+from .optim import adam as adam  # type: ignore[attr-defined]
 
 __version__ = version_for(bnb_core.__version__)
 

@@ -7,17 +7,24 @@ import torch
 from torch import Tensor
 
 from bnb_core import functional
+from bnb_core._torch.private import plain_tensors
 from bnb_core.functional import *  # noqa: F403 - for editors and type checkers
 
 from ._alias import alias
+from ._classes import rehome
 from .cextension import lib as lib
+from .utils import pack_dict_to_tensor as pack_dict_to_tensor
+from .utils import unpack_tensor_to_dict as unpack_tensor_to_dict
 
 name2qmap = {"dynamic": functional.create_dynamic_map()}
 
 
 def get_ptr(A: Tensor | None) -> c_void_p | None:
     """The address of a tensor's first element, as `lib` takes it."""
-    return None if A is None else c_void_p(A.data_ptr())
+    if type(A) is Tensor:
+        return c_void_p(A.data_ptr())
+    with plain_tensors():
+        return None if A is None else c_void_p(A.data_ptr())
 
 
 def is_on_gpu(tensors: Iterable[Tensor | None]) -> bool:
@@ -33,6 +40,7 @@ def has_avx512bf16() -> bool:
     return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)())
 
 
+rehome([functional.QuantState], __name__)
 alias(
     __name__,
     functional,
@@ -41,4 +49,6 @@ alias(
     is_on_gpu=is_on_gpu,
     lib=lib,
     name2qmap=name2qmap,
+    pack_dict_to_tensor=pack_dict_to_tensor,
+    unpack_tensor_to_dict=unpack_tensor_to_dict,
 )
