@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from bnb_core.backends import selection
 from bnb_core.backends.cuda.runtime import gpu as gpus
 from bnb_core.cli.doctor.diagnosis import diagnose
 from bnb_core.functional import dequantize_4bit, quantize_4bit
@@ -38,6 +39,7 @@ def test_first_use(gpu, monkeypatch, place):
     expected = dequantize_4bit(packed, state)
     torch.cuda.synchronize()
     monkeypatch.setattr(gpus, "_gpus", {})
+    monkeypatch.setattr(selection, "_chosen", {})
     result = place(lambda: dequantize_4bit(packed, state))
     torch.cuda.synchronize()
     assert gpus._gpus[0] not in (None, gpu)
