@@ -19,7 +19,6 @@ from bnb_core.backends.cuda.runtime.launcher import Launcher
 from bnb_core.formats.weight4 import Epilogue, Form4, Weight4
 from bnb_core.formats.weight8 import Weight8
 from bnb_core.ops.checks import FLOATS
-from bnb_core.optim.step_counts import StepCounts
 from bnb_core.plugins.cuda.table import KERNELS
 from bnb_core.plugins.cuda.table.matmul4 import PORTABLE, TILINGS
 
@@ -152,10 +151,7 @@ def optimizers(backend, device):
     optimizer = step("AdamW8bit", 65536 + 777, [torch.bfloat16], stochastic_rounding=True)
 
     # A captured step counts on the GPU, but nothing can be captured without the caching allocator.
-    def counters(_, params):
-        return [torch.zeros(1, dtype=torch.int32).to(device) for _ in params]
-
-    with mock.patch.object(StepCounts, "counters", counters):
+    with mock.patch.object(backend, "is_capturing", return_value=True):
         optimizer.step()
 
 

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from backends.cuda.every_kernel import PARTS, missed_by
-from bnb_core.ops import optim
 
 
 @pytest.mark.parametrize("capability", [90, 89, 75])
@@ -12,5 +11,4 @@ def test_it_launches_the_whole_table(mocked, monkeypatch, capability):
     backend = mocked(capability)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: None)
-    monkeypatch.setattr(optim, "gpu_for", lambda tensor: backend.gpu, raising=False)
     assert missed_by(PARTS, backend, "cpu") == []
