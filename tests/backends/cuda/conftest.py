@@ -29,6 +29,7 @@ def mocked(install, mock_driver, monkeypatch):
     install("12.8", mode="none")
     monkeypatch.setattr(launcher, "current_device", lambda: 0)
     monkeypatch.setattr(launcher, "current_stream", lambda index: 0)
+    monkeypatch.setattr(launcher, "empty_on_gpu", torch._C._dynamo.guards._empty_strided_cpu)
 
     def make(capability=90):
         mock_driver.capabilities = [capability]

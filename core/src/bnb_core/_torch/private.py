@@ -17,6 +17,12 @@ current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.c
 current_stream: Callable[[int], int] = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
 )
+# Inductor's way to allocate on the current GPU, which skips the dispatcher. It takes tuples of sizes and strides.
+empty_on_gpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor] = getattr(
+    torch._C._dynamo.guards,
+    "_empty_strided_cuda",
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
+)
 # The product of int8 matrices. Before torch 2.6 it could saturate, and without AVX-512 it is slower than in floats.
 int_mm: Callable[[Tensor, Tensor], Tensor] | None = None
 if torch.__version__ >= "2.6" and torch.backends.cpu.get_cpu_capability() == "AVX512":

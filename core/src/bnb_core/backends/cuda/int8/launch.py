@@ -18,7 +18,7 @@ from ....plugins.cuda.table.int8 import TILE, WEIGHT
 from ...backend import Int8Product
 from ..codec import pack_bias
 from ..runtime.gpu import LENGTHS_KEPT, SHAPES_KEPT, Gpu
-from ..runtime.launcher import address
+from ..runtime.launcher import address, allocator
 from ..runtime.tensor_map import Placed, TensorMap
 from .plan import plan_dequantize, plan_product, plan_quantize
 
@@ -184,7 +184,7 @@ class Int8Launcher:
     def _bind_linear(
         self, dtype: torch.dtype, n: int, k: int, misalignment: int, threshold: float, x_shape: torch.Size
     ) -> Linear | None:
-        shape, m = (*x_shape[:-1], n), math.prod(x_shape[:-1])
+        m, new = math.prod(x_shape[:-1]), partial(allocator, self.gpu.index)
         if not m:
             return None
         # TMA is slow to make up the missing rows of a tile.
@@ -193,15 +193,15 @@ class Int8Launcher:
         for_list, for_scales, for_codes = (k + 32) & -32, (m + 31) & -32, (readable * k + 3) // 4
         quantize = self._quantizer(dtype, m, k, threshold)
         multiply = self._bind_multiply(dtype, m, n, k, misalignment, readable, True)
+        is_shared, for_scratch = readable * k <= _SHARED_ELEMENTS, for_scales + for_codes
+        new_words, new_scratch = new(int32, for_list + is_shared * for_scratch), new(int32, for_scratch)
+        new_result = new(dtype, *x_shape[:-1], n)
 
         def linear(x: Tensor, fields: bytes, maps: Placed) -> tuple[Tensor, OutlierList | None]:
-            if readable * k <= _SHARED_ELEMENTS:
-                words = x.new_empty(for_list + for_scales + for_codes, dtype=int32)
-                scales = words.data_ptr() + 4 * for_list
-            else:
-                words, scratch = x.new_empty(for_list, dtype=int32), x.new_empty(for_scales + for_codes, dtype=int32)
-                scales = scratch.data_ptr()
-            codes, outliers, out = scales + 4 * for_scales, words.data_ptr() if threshold else 0, x.new_empty(*shape)
+            words = new_words(x)
+            scratch = words if is_shared else new_scratch(x)
+            scales = scratch.data_ptr() + 4 * for_list * is_shared
+            codes, outliers, out = scales + 4 * for_scales, words.data_ptr() if threshold else 0, new_result(x)
             quantize(x, codes, scales, outliers)
             multiply(codes, scales, x.data_ptr(), outliers, fields, maps, out)
             return out, OutlierList(words) if threshold else None

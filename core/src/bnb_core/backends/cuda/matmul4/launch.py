@@ -18,7 +18,7 @@ from ....plugins.cuda.table.matmul4 import GENERAL_THREADS, GENERAL_TOKENS, PORT
 from ...backend import Product
 from ..codec import CODEBOOKS, dequantize_4bit, pack_bias, pack_scales
 from ..runtime.gpu import LENGTHS_KEPT, SHAPES_KEPT, TYPE_NAMES, Gpu
-from ..runtime.launcher import address
+from ..runtime.launcher import address, allocator
 from ..runtime.tensor_map import Placed, TensorMap
 from .plan import Limits, Plan, Problem
 from .planner import Planner
@@ -81,12 +81,12 @@ class Choice(NamedTuple):
 class _Launch(NamedTuple):
     """A product of one input shape. Hopper's kernels take tensor maps where the others take addresses."""
 
-    shape: tuple[int, ...]  # of the result
+    new_result: Callable[[Tensor], Tensor]
     multiply: Callable[..., None] | None = None  # of x, packed, weight, starts, and the result or the partial sums
     x_map: TensorMap | None = None
     packed_map: TensorMap | None = None
     add: Callable[..., None] | None = None  # of the partial sums, weight and the result
-    partial_sums: int = 0
+    new_sums: Callable[[Tensor], Tensor] | None = None
 
 
 def pack_weight(weight: Weight4, bias: Tensor | None) -> bytes:
@@ -118,14 +118,14 @@ class Matmul4Launcher:
             x: Tensor, weight: Weight4, starts: Tensor | None, epilogue: Epilogue | None, out: Tensor | None = None
         ) -> Tensor:
             x_at = x.data_ptr()
-            shape, multiply, x_map, packed_map, add, partial_sums = launches(x.shape, not x_at % 16)
+            new_result, multiply, x_map, packed_map, add, new_sums = launches(x.shape, not x_at % 16)
             if multiply is None:
-                if 0 in shape:
-                    return x.new_empty(shape)
+                if 0 in x.shape[:-1] or not weight.shape[-2]:
+                    return new_result(x)
                 return by_gemm(gpu, x, weight, epilogue) if starts is None else inherited(x, weight, starts, epilogue)
             if out is None:
-                out = x.new_empty(*shape)
-            sums = x.new_empty(partial_sums, dtype=torch.float32) if add else out
+                out = new_result(x)
+            sums = new_sums(x) if new_sums else out
             starts_at = 0 if starts is None else starts.data_ptr()
             if x_map and packed_map:
                 multiply(x_map.at(x_at), packed_maps[packed_map], fields, starts_at, sums.data_ptr())
@@ -180,13 +180,13 @@ class Matmul4Launcher:
         self, form: Form, packed_map: Callable[[int, int], TensorMap], x_shape: torch.Size, aligned: bool
     ) -> _Launch:
         gpu, (dtype, experts, n, k, _, quant_type, _) = self.gpu, form
-        shape, m = (*x_shape[:-1], n), math.prod(x_shape[:-1])
+        new_result, m = allocator(gpu.index, dtype, *x_shape[:-1], n), math.prod(x_shape[:-1])
         if not m * n:
-            return _Launch(shape)
+            return _Launch(new_result)
         name, plan, tokens = choice = self.choose(form, m, aligned)
         _log.debug("New plan for %d rows by a 4-bit weight of %d by %d: %s, %s", m, n, k, name, choice)
         if not tokens:
-            return _Launch(shape)
+            return _Launch(new_result)
 
         token_tiles = ceil_div(m, tokens) if experts == 1 else min(m, m // tokens + experts)
         bind = partial(
@@ -203,7 +203,7 @@ class Matmul4Launcher:
         )
         if plan is None:
             return _Launch(
-                shape, bind((ceil_div(n, GENERAL_THREADS // 32) * token_tiles, 1, 1), GENERAL_THREADS, out=...)
+                new_result, bind((ceil_div(n, GENERAL_THREADS // 32) * token_tiles, 1, 1), GENERAL_THREADS, out=...)
             )
 
         dependent = gpu.has_dependent_launch
@@ -216,7 +216,7 @@ class Matmul4Launcher:
             x_map = TensorMap(gpu.device, m, 2 * k, 128, plan.stored_tokens, 2 * plan.k_warps)
             weight_map = packed_map(plan.rows, plan.k_warps)
         if plan.splits == 1:
-            return _Launch(shape, bind(out=..., partials=0), x_map, weight_map)
+            return _Launch(new_result, bind(out=..., partials=0), x_map, weight_map)
         add = gpu.kernel(f"sum_partials_{TYPE_NAMES[dtype]}").bind(
             (ceil_div(m * n, SUM_OUTPUTS * SUM_THREADS), 1, 1),
             SUM_THREADS,
@@ -229,7 +229,8 @@ class Matmul4Launcher:
             count=m * n,
             n=n,
         )
-        return _Launch(shape, bind(out=0, partials=...), x_map, weight_map, add, plan.splits * m * n)
+        new_sums = allocator(gpu.index, torch.float32, plan.splits * m * n)
+        return _Launch(new_result, bind(out=0, partials=...), x_map, weight_map, add, new_sums)
 
 
 @torch.no_grad()

@@ -1,6 +1,7 @@
 """Launches one kernel on torch's current stream, in as little host time as Python allows."""
 
 import ctypes
+import math
 import struct
 import threading
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from types import EllipsisType
 
 import torch
 
-from ...._torch.private import current_device
+from ...._torch.private import current_device, empty_on_gpu
 from ...._torch.private import current_stream as current_stream
 from ....formats.sizes import ceil_div
 from ....plugins.cuda import driver
@@ -33,6 +34,18 @@ _DEPENDENT_ADDRESS = ctypes.addressof(_DEPENDENT)
 def address(tensor: torch.Tensor | None) -> int:
     """An optional tensor as a kernel's argument."""
     return 0 if tensor is None else tensor.data_ptr()
+
+
+def allocator(index: int, dtype: torch.dtype, *shape: int) -> Callable[[torch.Tensor], torch.Tensor]:
+    """`like.new_empty(shape, dtype=dtype)` for a tensor on GPU `index`, in half the time."""
+    strides = tuple([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
+
+    def allocate(like: torch.Tensor) -> torch.Tensor:
+        if type(like) is torch.Tensor and current_device() == index:
+            return empty_on_gpu(shape, strides, dtype)
+        return like.new_empty(shape, dtype=dtype)
+
+    return allocate
 
 
 class _ThreadBuffer(threading.local):

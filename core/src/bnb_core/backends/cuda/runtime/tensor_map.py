@@ -1,12 +1,14 @@
 """Tensor maps: the descriptors by which Hopper's Tensor Memory Accelerator (TMA) copies tiles."""
 
 import ctypes
+import functools
 import threading
 from ctypes import c_uint32, c_uint64, c_void_p
 
 from ....plugins.cuda import driver
 
 _MAP_BYTES, _MAP_ALIGNMENT = 128, 64
+_ADDRESSES_KEPT = 8
 _UINT8 = 0
 _SWIZZLES = {64: 2, 128: 3}
 _FETCH_128_BYTES = 2  # CU_TENSOR_MAP_L2_PROMOTION_L2_128B
@@ -46,25 +48,27 @@ def planes(
 
 
 class TensorMap:
-    """`planes` for one shape at any address. Encoding takes microseconds, so it moves the last map that it made."""
+    """`planes` for one shape at any address. Encoding takes microseconds, so it moves a map that it has made.
+
+    torch's allocator hands out the same few addresses again and again, so `at` also remembers some.
+    """
 
     def __init__(
         self, device: driver.Device, rows: int, row_bytes: int, width: int, box_rows: int, box_planes: int
     ) -> None:
-        self._form = device, rows, row_bytes, width, box_rows, box_planes
-        self._replace_address = driver.library().cuTensorMapReplaceAddress
-        self._last = -1, b""
+        replace_address, last = driver.library().cuTensorMapReplaceAddress, b""
 
-    def at(self, address: int) -> bytes:
-        known, encoded = self._last
-        if address != known:
+        def at(address: int) -> bytes:
+            nonlocal last
             scratch = _scratch.map
-            scratch.raw = encoded
+            scratch.raw = encoded = last
             # The driver may refuse a thread that has no context yet. Encoding lends it one, and reports real errors.
-            moved = encoded and not self._replace_address(scratch, c_void_p(address))
-            encoded = scratch.raw if moved else planes(*self._form, address)
-            self._last = address, encoded
-        return encoded
+            if encoded and not replace_address(scratch, c_void_p(address)):
+                return scratch.raw
+            last = encoded = planes(device, rows, row_bytes, width, box_rows, box_planes, address)
+            return encoded
+
+        self.at = functools.lru_cache(_ADDRESSES_KEPT)(at)
 
 
 class Placed(dict[TensorMap, bytes]):
