@@ -22,7 +22,6 @@ RETIRED = {
     "bnb_core.cuda.int8_plan": "Launch.bind ProductPlan ProductPlan.may_start_early",
     "bnb_core.cuda.launcher": "Launcher.bind",
     "bnb_core.cuda.matmul4": "Product by_gemm prepare",
-    "bnb_core.cuda.matmul4_cost": "beats_gemm choose estimate",
     "bnb_core.cuda.optim": "Plan.count_step Plan.fits Plan.squares",
     "bnb_core.cuda.optim_table": "Table Table.chunks Table.items Table.words build_table",
     "bnb_core.ops.optim": "Update Update.grad_addresses repeat",

@@ -1,5 +1,6 @@
 """Planning needs no GPU: every plan fits the device and covers the product."""
 
+import importlib
 import struct
 
 import pytest
@@ -74,6 +75,17 @@ def test_planning_together_chooses_as_planning_alone(name, n, k):
     plans = Planner(GPUS[name], n, k, 64, has_gemm=False)
     for m in (1, 8, 32, 96, 512, 2048, 2080):
         assert plans.plan(m) == ranked(Problem(m, n, k, 64), GPUS[name])[0]
+
+
+def test_the_released_cost_model_ranks_alike():
+    released, arguments = (
+        importlib.import_module("bnb_core.cuda.matmul4_cost"),
+        (Problem(512, 4096, 4096, 64), GPUS["H100"]),
+    )
+    plans = ranked(*arguments)
+    assert sorted(candidates(*arguments), key=lambda plan: released.estimate(plan, *arguments)) == plans
+    assert released.choose(*arguments) == plans[0]
+    assert (released.beats_gemm(plans[0], *arguments), released.beats_gemm(plans[-1], *arguments)) == (True, False)
 
 
 @pytest.mark.parametrize(("experts", "rounds"), [(1, 1), (2, 2), (64, 2), (200, 3)])

@@ -41,6 +41,7 @@ MOVED = {
 }
 # Names that their module no longer has, and the module that has them.
 LEFT = {
+    "cuda.matmul4_cost": dict.fromkeys(("beats_gemm", "choose", "estimate"), "_released.costs"),
     "ops.four_bit": {"decode": "_released.loose"},
     "ops.int8": {"int8_linear": "ops.matmul8", "linear_and_outliers": "_released.loose"},
     "ops.matmul4": {"linear": "_released.loose"},
