@@ -13,6 +13,9 @@ from . import cache, nvrtc
 from .sources import Unit
 from .toolkit import Component
 
+# Python refuses a larger pool there.
+_MOST_WINDOWS_WORKERS = 61
+
 
 @dataclass(frozen=True)
 class Compiled:
@@ -31,9 +34,8 @@ def compile_units(compiler: Component, units: Sequence[Unit]) -> list[Compiled]:
     missing = sorted((unit for unit in units if str(unit) not in results), key=_effort, reverse=True)
     print(f"NVRTC {compiler.version}: {len(missing)} units to compile, {len(results)} cached", file=sys.stderr)
     if missing:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         # Processes, because NVRTC holds a lock for much of its work and two toolkits cannot share one process.
-        pool = ProcessPoolExecutor(min(cores, len(missing)), multiprocessing.get_context("spawn"))
+        pool = ProcessPoolExecutor(workers_for(len(missing)), multiprocessing.get_context("spawn"))
         try:
             jobs = [pool.submit(_compile, compiler, unit) for unit in missing]
             for done, job in enumerate(as_completed(jobs), 1):
@@ -43,6 +45,11 @@ def compile_units(compiler: Component, units: Sequence[Unit]) -> list[Compiled]:
         finally:
             pool.shutdown(cancel_futures=True)
     return [results[str(unit)] for unit in units]
+
+
+def workers_for(jobs: int) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, jobs, _MOST_WINDOWS_WORKERS if sys.platform == "win32" else jobs)
 
 
 def _effort(unit: Unit) -> tuple[bool, int]:

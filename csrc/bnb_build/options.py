@@ -33,10 +33,10 @@ class Options:
         """`config` is the hook's table in pyproject.toml. The environment supersedes it."""
         if unknown := config.keys() - _KEYS:
             raise BuildError(f"Unknown build option {min(unknown)!r}. The options are: {', '.join(sorted(_KEYS))}.")
-        toolkit = config["toolkit"]
+        default = Support.of(config)
+        toolkit, driver = default.toolkit, (default.lowest_driver, default.lowest_driver_cuda)
         mode = _choice("BNB_COMPRESS_MODE", "compress-mode", config, COMPRESS_MODES, default="size")
         compressor = _choice("BNB_COMPRESSOR", "compressor", config, COMPRESSORS, default="host")
-        driver = config["lowest-driver"], f"{parse(toolkit)[0]}.0"
         if compressor == "toolkit":
             if parse(toolkit) < _FIRST_TOOLKIT_WITH_MODES:
                 raise BuildError(
@@ -44,7 +44,7 @@ class Options:
                 )
             if mode in ("balance", "size"):
                 driver = max(driver, _FIRST_DRIVER_WITH_MODES)
-        return cls(Support(toolkit, _archs([str(arch) for arch in config["archs"]]), *driver), compressor, mode)
+        return cls(Support(toolkit, _archs(default.archs), *driver), compressor, mode)
 
 
 def _choice(variable: str, key: str, config: Mapping[str, Any], choices: Sequence[str], default: str) -> str:

@@ -47,11 +47,64 @@ def test_answer_for_another_machine(doctor, install, arguments, selected, fix):
     assert (findings["problem"] or "Every GPU has a plugin") in text
 
 
-@pytest.mark.parametrize("arguments", ["--driver 550", "--driver 535.104.05", "--arch hopper", "--torch-cuda 12"])
+@pytest.mark.parametrize(
+    "arguments",
+    ["--driver 55", "--driver 535.x", "--driver 340.108", "--arch hopper", "--torch-cuda 12", "--torch-cuda 550"],
+)
 def test_malformed_argument(doctor, capsys, arguments):
     with pytest.raises(SystemExit, match="2"):
         doctor(arguments)
     assert "write it as" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("driver", "cuda"),
+    [
+        pytest.param("535.104.05", "12.2", id="linux"),
+        pytest.param("551.23", "12.4", id="windows"),
+        pytest.param(" 580 ", "13.0", id="release-alone"),
+        pytest.param("470.256.02", "11.4", id="old"),
+        pytest.param("128", "12.8", id="still-a-cuda-version"),
+    ],
+)
+def test_driver_as_nvidia_smi_prints_it(site, capsys, driver, cuda):
+    main(["doctor", "--json", "--torch-cuda", "12.8", "--arch", "sm_90", "--driver", driver])
+    assert json.loads(capsys.readouterr().out)["driver"]["cuda"] == cuda
+
+
+@pytest.mark.parametrize(
+    ("installed", "arch", "ending"),
+    [
+        pytest.param(
+            ["12.6", "12.8"], 120, "bnb-cu128 has native code for it: export BNB_CUDA_VERSION=cu128", id="both"
+        ),
+        pytest.param(["12.6"], 120, "./plugins/cu128 && export BNB_CUDA_VERSION=cu128", id="native-not-installed"),
+        pytest.param(["12.6"], 200, "which is slow.", id="no-plugin-is-native"),
+    ],
+)
+def test_ptx_is_pointed_out(doctor, install, installed, arch, ending):
+    for toolkit in installed:
+        install(toolkit)
+    status, findings, text = doctor(f"--torch-cuda 12.6 --arch sm_{arch} --driver 12.8")
+    assert (status, findings["selected"], findings["fix"]) == (0, "cu126", None)
+    assert "compiles its PTX" in findings["note"]
+    assert findings["note"].endswith(ending)
+    assert findings["note"] in text
+    assert doctor("--torch-cuda 12.6 --arch sm_90 --driver 12.8")[1]["note"] is None
+
+
+@pytest.mark.parametrize("installed", [False, True])
+@pytest.mark.parametrize(
+    ("driver", "way_out"),
+    [("535.104.05", "CUDA 12 with bnb-cu128"), ("470.82", "CUDA 11 with bnb-cu118"), ("440", None)],
+)
+def test_an_old_driver_can_stay_with_an_older_torch(doctor, install, installed, driver, way_out):
+    if installed:
+        install("13.0")
+    status, _, text = doctor(f"--torch-cuda 13.0 --arch sm_75 --driver {driver}")
+    assert status == 1
+    assert "Update the NVIDIA driver" in text
+    assert f"install a torch built for {way_out}" in text if way_out else "install a torch" not in text
 
 
 @pytest.mark.parametrize("torch_cuda", [None, "12.8"])

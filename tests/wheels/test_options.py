@@ -1,8 +1,10 @@
+import os
 import sys
 
 import pytest
 
 from bnb_build import toolkit
+from bnb_build.compiler import workers_for
 from bnb_build.errors import BuildError
 from bnb_build.options import Options
 from bnb_build.packing import pack
@@ -24,11 +26,16 @@ def options(monkeypatch):
 def test_defaults_are_what_the_core_advises(options, plugin):
     read = options(plugin)
     assert (read.compressor, read.compress_mode) == ("host", "size")
-    assert read.support == OFFERED.get(read.support.toolkit, read.support)
+    assert read.support == OFFERED[read.support.toolkit]
 
 
-def test_every_advised_plugin_exists():
-    assert OFFERED.keys() <= {hook_config(plugin)["toolkit"] for plugin in PLUGINS}
+@pytest.mark.parametrize(("platform", "jobs", "workers"), [("win32", 90, 61), ("linux", 90, 90), ("win32", 3, 3)])
+def test_the_pool_is_no_larger_than_python_allows(monkeypatch, platform, jobs, workers):
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "sched_getaffinity", lambda process: range(128), raising=False)
+        patch.setattr(sys, "platform", platform)
+        found = workers_for(jobs)
+    assert found == workers
 
 
 def test_environment_supersedes_pyproject(options):

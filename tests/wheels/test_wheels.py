@@ -67,13 +67,13 @@ class Environment:
         self.folder = folder
         self.python = folder / "bin" / "python"
         run(sys.executable, "-m", "venv", "--without-pip", folder, cwd=folder.parent)
-        self.pip("install", "importlib-metadata", "packaging")
+        self.pip("install", "importlib-metadata", "packaging", "tomli; python_version < '3.11'")
 
     def pip(self, *arguments, **variables):
         return run(sys.executable, "-m", "pip", "--python", self.python, *arguments, cwd=self.folder, **variables)
 
-    def doctor(self, torch_cuda, status=0):
-        machine = "--torch-cuda", torch_cuda, "--arch", "sm_90", "--driver", "13.0"
+    def doctor(self, torch_cuda, status=0, driver="13.0"):
+        machine = "--torch-cuda", torch_cuda, "--arch", "sm_90", "--driver", driver
         result = run(self.python, "-m", "bnb_core", "doctor", "--json", *machine, cwd=self.folder, status=status)
         return json.loads(result.stdout)
 
@@ -156,11 +156,29 @@ def test_install_from_sdists(dist, environment, tmp_path):
     assert (manifest["compressor"], manifest["support"]["lowest_driver"]) == ("toolkit", 550)
 
 
-def test_install_from_git(dist, environment, tmp_path):
-    clone = tmp_path / "clone"
+@pytest.fixture
+def clone(tmp_path):
     for part in "core", "csrc", "plugins":
-        shutil.copytree(ROOT / part, clone / part, ignore=shutil.ignore_patterns("__pycache__"))
-    shutil.copy(ROOT / "LICENSE", clone)
+        shutil.copytree(ROOT / part, tmp_path / "clone" / part, ignore=shutil.ignore_patterns("__pycache__"))
+    for file in "LICENSE", "Makefile":
+        shutil.copy(ROOT / file, tmp_path / "clone")
+    return tmp_path / "clone"
+
+
+def test_a_new_toolkit_is_one_folder(environment, clone):
+    project = (clone / "plugins/cu130/pyproject.toml").read_text()
+    (clone / "plugins/cu199").mkdir()
+    (clone / "plugins/cu199/pyproject.toml").write_text(project.replace("cu130", "cu199").replace("13.0", "19.9"))
+    assert "cu199" in run("make", "list-wheels", cwd=clone).stdout.split()
+    # This builds the wheel from the sdist, far from the folders.
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", "dist", "core", cwd=clone)
+    for source in [wheel_of(clone / "dist", "core")], ["--editable", clone / "core"]:
+        environment.pip("install", "--no-deps", "--force-reinstall", *source)
+        assert environment.doctor("19.9", status=1, driver="19.9")["fix"].endswith("plugins/cu199")
+        assert environment.doctor("12.4", status=1)["fix"].endswith("plugins/cu126")
+
+
+def test_install_from_git(dist, environment, clone):
     git = "git", "-c", "user.name=Test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"
     for arguments in ["init"], ["add", "."], ["commit", "--no-verify", "--message=Copy"]:
         run(*git, *arguments, cwd=clone)

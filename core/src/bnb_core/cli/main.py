@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Sequence
 
+from ..plugins.cuda.advice import cuda_of_driver
 from ..plugins.cuda.versions import CudaVersion, parse, toolkit_of
 from .doctor.diagnosis import diagnose
 from .doctor.text import render
@@ -18,7 +19,8 @@ def _toolkit(text: str) -> str:
 
 
 def _driver(text: str) -> CudaVersion:
-    return parse(_toolkit(text))
+    release = re.fullmatch(r"([3-9][0-9]{2})(\.[0-9]+){0,2}", text.strip())
+    return (release and cuda_of_driver(int(release[1]))) or parse(_toolkit(text))
 
 
 def _capability(text: str) -> int:
@@ -38,7 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     other = doctor.add_argument_group("to answer for another machine")
     other.add_argument("--torch-cuda", type=_toolkit, metavar="12.4", help="torch.version.cuda")
     other.add_argument("--arch", type=_capability, metavar="sm_90", help="the GPU's compute capability")
-    other.add_argument("--driver", type=_driver, metavar="12.0", help="the CUDA version that nvidia-smi shows")
+    other.add_argument("--driver", type=_driver, metavar="12.0", help="nvidia-smi's CUDA or driver version")
     args = parser.parse_args(arguments)
     findings = diagnose(args.torch_cuda, args.arch, args.driver)
     print(json.dumps(findings, indent=2) if args.json else render(findings))

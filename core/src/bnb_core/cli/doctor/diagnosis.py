@@ -47,7 +47,7 @@ def diagnose(
         problem = f"torch cannot be imported ({torch.error}). Reinstall it. {problem or ''}".strip()
     return {
         "ok": not problem,
-        **{key: summary[key] for key in ("selected", "candidates", "fix", "trial")},
+        **{key: summary[key] for key in ("selected", "candidates", "fix", "note", "trial")},
         "problem": problem,
         "core": __version__,
         "pin": os.environ.get(PIN_VARIABLE, "").strip() or None,
@@ -66,6 +66,7 @@ def _verdict(selection: Selection) -> Findings:
         ],
         "problem": selection.problem or None,
         "fix": selection.fix,
+        "note": selection.note or None,
         "trial": None,
     }
 

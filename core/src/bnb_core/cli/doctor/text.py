@@ -49,4 +49,5 @@ def _conclusion(findings: Findings) -> str:
         return f"There is no NVIDIA GPU, so the reference path runs, which needs no plugin.{later}"
     if not findings["torch"]["cuda"]:
         return "This torch cannot use an NVIDIA GPU, so the reference path runs. For the kernels, install a CUDA build."
-    return "Every GPU has a plugin."
+    notes = dict.fromkeys(gpu["note"] for gpu in findings["gpus"] if gpu["note"])
+    return "\n\n".join(["Every GPU has a plugin.", *notes])

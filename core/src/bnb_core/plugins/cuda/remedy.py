@@ -5,7 +5,8 @@ from collections.abc import Mapping
 
 from ..errors import Cause
 from .advice import OFFERED, install_command, obstacle, recommend
-from .versions import CudaVersion, plugin_name, toolkit_of
+from .support import Support
+from .versions import CudaVersion, parse, plugin_name, rank, toolkit_of
 
 PIN_VARIABLE = "BNB_CUDA_VERSION"
 
@@ -36,11 +37,13 @@ def remedy(
     if toolkit := recommend(torch_cuda, capability, driver):
         return _install(toolkit, causes)
     if toolkit := recommend(torch_cuda, capability):
+        keep = _older_torch(torch_cuda, capability, driver)
         if causes.get(toolkit) is Cause.DRIVER_TOO_OLD:
-            return "Update the NVIDIA driver.", None
+            return f"Update the NVIDIA driver{keep}.", None
         advice, command = _install(toolkit, causes)
         blocked = obstacle(toolkit, capability, driver)
-        return f"bnb-{plugin_name(toolkit)} fits, but {blocked}. Update the NVIDIA driver first. {advice}", command
+        fits = f"bnb-{plugin_name(toolkit)} fits, but {blocked}."
+        return f"{fits} Update the NVIDIA driver first{keep}. {advice}", command
     for toolkit in reversed(OFFERED):
         if not obstacle(toolkit, capability, driver):
             name = plugin_name(toolkit)
@@ -49,6 +52,27 @@ def remedy(
     if any(not obstacle(toolkit, capability, None) for toolkit in OFFERED):
         return "The driver is too old for every plugin with code for this GPU. Update the NVIDIA driver.", None
     return f"No plugin has code for sm_{capability}: use another GPU, or keep to the reference path.", None
+
+
+def _older_torch(torch_cuda: str, capability: int | None, driver: CudaVersion | None) -> str:
+    """The way out for one who cannot update the driver, if there is one."""
+    for toolkit in reversed(OFFERED):
+        major = parse(toolkit)[0]
+        if major < parse(torch_cuda)[0] and not obstacle(toolkit, capability, driver):
+            return f" (or keep it, and install a torch built for CUDA {major} with bnb-{plugin_name(toolkit)})"
+    return ""
+
+
+def native_code(chosen: str, capability: int, driver: CudaVersion | None, usable: list[Support]) -> str:
+    """How to get a cubin for a GPU that the `chosen` toolkit serves by PTX, if any plugin has one."""
+    nearest = (*rank(chosen, OFFERED), *reversed(OFFERED))
+    offered = [OFFERED[toolkit] for toolkit in nearest if not obstacle(toolkit, capability, driver)]
+    for support in (*usable, *offered):
+        if not support.target_for(capability).is_ptx:
+            name, is_installed = plugin_name(support.toolkit), support in usable
+            install = "" if is_installed else f"{install_command(name, again=support.toolkit == chosen)} && "
+            return f" bnb-{name} has native code for it: {install}{_set(PIN_VARIABLE, name)}"
+    return ""
 
 
 def _install(toolkit: str, causes: Mapping[str, Cause | None]) -> tuple[str, str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ..errors import Cause, Unusable
 from .discovery import discover
 from .plugin import Plugin
-from .remedy import PIN_VARIABLE, remedy
+from .remedy import PIN_VARIABLE, native_code, remedy
 from .versions import CudaVersion, plugin_name, rank, toolkit_of
 
 # What a problem says of the consequence, where nothing is pinned.
@@ -25,13 +25,17 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Selection:
-    """`problem` is one message with the cause and the fix, empty if there is none. `fix` is its command, if any."""
+    """`problem` is one message with the cause and the fix, empty if there is none. `fix` is its command, if any.
+
+    `note` is for a plugin that runs, but not at its best.
+    """
 
     plugin: Plugin | None
     pinned: bool
     candidates: tuple[Candidate, ...]
     problem: str = ""
     fix: str | None = None
+    note: str = ""
 
 
 def select(torch_cuda: str | None, capability: int | None, driver: CudaVersion | None) -> Selection:
@@ -54,6 +58,13 @@ def select(torch_cuda: str | None, capability: int | None, driver: CudaVersion |
     candidates = (*judged.values(), *others)
 
     plugin = next((candidate.plugin for candidate in candidates if candidate.plugin), None)
+    if plugin and capability and plugin.manifest.support.target_for(capability).is_ptx:
+        usable = [each.plugin.manifest.support for each in candidates if each.plugin]
+        note = (
+            f"bnb-{plugin.name} has no native code for sm_{capability}, so the driver compiles its PTX at first use, "
+            f"which is slow.{native_code(usable[0].toolkit, capability, driver, usable)}"
+        )
+        return Selection(plugin, bool(pin), candidates, note=note)
     if plugin or not (pin or torch_cuda):
         return Selection(plugin, bool(pin), candidates)
     causes = {toolkit: candidate.cause for toolkit, candidate in judged.items()}
@@ -71,7 +82,9 @@ def _judge(toolkit: str, capability: int | None, driver: CudaVersion | None) -> 
         return Candidate(plugin_name(toolkit), error.reason, error.cause)
     if capability is None:
         return Candidate(plugin.name, "its files are sound", plugin=plugin)
-    return Candidate(plugin.name, f"its {plugin.manifest.support.target_for(capability)} code fits", plugin=plugin)
+    target = plugin.manifest.support.target_for(capability)
+    reason = f"the driver compiles its {target} PTX" if target.is_ptx else f"its {target} code fits"
+    return Candidate(plugin.name, reason, plugin=plugin)
 
 
 def _diagnosis(pin: str, torch_cuda: str | None, capability: int | None, candidates: tuple[Candidate, ...]) -> str:

@@ -1,7 +1,8 @@
 """Which GPUs and drivers a build of the kernels runs on."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from ..errors import Cause, Unusable
 from .versions import CudaVersion, dotted, parse
@@ -46,6 +47,12 @@ class Support:
     archs: tuple[str, ...]
     lowest_driver: int
     lowest_driver_cuda: str
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> "Support":
+        """The default build of a plugin, from the options in its pyproject.toml."""
+        toolkit = options["toolkit"]
+        return cls(toolkit, tuple(map(str, options["archs"])), options["lowest-driver"], f"{parse(toolkit)[0]}.0")
 
     def target_for(self, capability: int) -> Target:
         """The newest cubin that runs on a GPU, or else the PTX."""
