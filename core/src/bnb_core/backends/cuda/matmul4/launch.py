@@ -87,6 +87,7 @@ class _Launch(NamedTuple):
     packed_map: TensorMap | None = None
     add: Callable[..., None] | None = None  # of the partial sums, weight and the result
     new_sums: Callable[[Tensor], Tensor] | None = None
+    partial_sums: int = 0
 
 
 def pack_weight(weight: Weight4, bias: Tensor | None) -> bytes:
@@ -118,7 +119,7 @@ class Matmul4Launcher:
             x: Tensor, weight: Weight4, starts: Tensor | None, epilogue: Epilogue | None, out: Tensor | None = None
         ) -> Tensor:
             x_at = x.data_ptr()
-            new_result, multiply, x_map, packed_map, add, new_sums = launches(x.shape, not x_at % 16)
+            new_result, multiply, x_map, packed_map, add, new_sums, _ = launches(x.shape, not x_at % 16)
             if multiply is None:
                 if 0 in x.shape[:-1] or not weight.shape[-2]:
                     return new_result(x)
@@ -230,7 +231,7 @@ class Matmul4Launcher:
             n=n,
         )
         new_sums = allocator(gpu.index, torch.float32, plan.splits * m * n)
-        return _Launch(new_result, bind(out=0, partials=...), x_map, weight_map, add, new_sums)
+        return _Launch(new_result, bind(out=0, partials=...), x_map, weight_map, add, new_sums, plan.splits * m * n)
 
 
 @torch.no_grad()

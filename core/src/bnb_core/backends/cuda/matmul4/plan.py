@@ -121,7 +121,7 @@ class Candidates(NamedTuple):
     scale_plane: Column
 
     def take(self, indices: NDArray[np.intp]) -> "Candidates":
-        return self._make(column[indices] for column in self)
+        return Candidates._make(column[indices] for column in self)
 
     def plan(self, index: int, n: int, k: int) -> Plan:
         values = [int(column[index]) for column in self]
@@ -189,9 +189,8 @@ def lay_out(problems: Sequence[Problem], limits: Limits, most_tokens: Mapping[st
     least = np.where(IS_WGMMA[tiling], 4 * cover(least, 4), least)
     most_k_warps = np.minimum(MAX_WARPS[tiling] / least, _MOST_STAGE_ROWS / rows) * (rows <= ROW_TILE * _MOST_ROW_TILES)
     grid, k_shift = np.nonzero(most_k_warps[:, None] >= _K_WARPS)
-    problem, tiling, groups, splits, rows, least = (
-        each[grid] for each in (problem, tiling, groups, splits, rows, least)
-    )
+    problem, tiling = problem[grid], tiling[grid]
+    groups, splits, rows, least = (each[grid] for each in (groups, splits, rows, least))
 
     k_warps, k_stages = _K_WARPS[k_shift], cover(k, WARP_K * _K_WARPS)[k_shift]
     portable, tokens = IS_PORTABLE[tiling], TOKENS[tiling]
