@@ -144,6 +144,29 @@ def test_the_doctors_fix_works(dist, environment):
         next(environment.folder.glob(f"lib/*/site-packages/bnb_cu130/{LIBRARY_FILE}")).write_bytes(b"")
 
 
+def test_the_documented_upgrade_by_uv_replaces_upstream_or_fails(dist, environment, clone):
+    (line,) = re.findall(r"^pip install dist/.*", (ROOT / "docs/migrating.md").read_text(), re.MULTILINE)
+    shutil.copytree(dist, clone / "dist")
+    run(sys.executable, "-m", "build", "--no-isolation", "--wheel", "--outdir", clone / "dist", "meta", cwd=ROOT)
+    environment.pip("install", "uv")
+    site, upgrade = (
+        next(environment.folder.glob("lib/*/site-packages")),
+        f"{environment.python} -m uv {line} --no-index",
+    )
+
+    def pretend_installed(name, version):
+        (info := site / f"{name}-{version}.dist-info").mkdir()
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
+        (info / "RECORD").write_text(f"{info.name}/METADATA,,\n{info.name}/RECORD,,\n")
+
+    for name, version in ("bitsandbytes", "0.50.2"), ("torch", "2.8.0"), ("numpy", "2.0.0"):
+        pretend_installed(name, version)
+    assert "tqdm" in run("sh", "-c", upgrade, cwd=clone, status=1).stderr
+    pretend_installed("tqdm", "4.67.0")
+    run("sh", "-c", upgrade, cwd=clone)
+    assert ["bnbcore" in info.name for info in site.glob("bitsandbytes-*")] == [True]
+
+
 def test_install_from_sdists(dist, environment, tmp_path):
     for source in "core", "plugins/cu128":
         run(sys.executable, "-m", "build", "--sdist", "--outdir", tmp_path, source, cwd=ROOT)
