@@ -57,6 +57,10 @@ def test_a_default_device_is_not_a_watcher():
         assert not dispatch.is_watched()
 
 
+def test_results_are_allocated_as_by_inductor():
+    assert private.empty_on_gpu is torch._C._dynamo.guards._empty_strided_cuda
+
+
 @pytest.mark.gpu
 def test_the_stream_and_the_device_are_read_without_python():
     assert private.current_stream is torch._C._cuda_getCurrentRawStream

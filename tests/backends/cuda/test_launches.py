@@ -12,6 +12,7 @@ from backends.cuda.every_kernel import int8_weight
 from backends.cuda.products import product
 from bnb_core.backends import using
 from bnb_core.backends.cuda.matmul4.plan import Problem, candidates
+from bnb_core.backends.cuda.runtime import launcher
 from bnb_core.formats.four_bit_types import FOUR_BIT_TYPES
 from bnb_core.formats.scales import NAN_CODE
 from bnb_core.formats.weight4 import Form4
@@ -243,6 +244,23 @@ def test_a_forced_plan_that_does_not_fit_is_refused(mocked, mock_driver, misfit)
     with pytest.raises(ValueError, match="forced plan"):
         on_cpu(**{"m": 1, "n": 16, "k": 128, **misfit}).run(backend.with_plan(plan))
     assert mock_driver.launches == []
+
+
+@pytest.mark.parametrize("leading", [(), (1,), (2, 3), (2, 0)])
+@pytest.mark.parametrize("kind", [torch.Tensor, type("Tagged", (torch.Tensor,), {})], ids=["plain", "subclass"])
+def test_a_result_is_what_new_empty_would_make(mocked, kind, leading):
+    case = on_cpu(1, 16, 64)
+    x = case.x.new_zeros(*leading, 64).as_subclass(kind)
+    out = case._replace(x=x).run(mocked())
+    assert (type(out), out.shape, out.dtype, out.is_contiguous()) == (kind, (*leading, 16), x.dtype, True)
+
+
+def test_another_current_device_does_not_get_the_result(mocked, mock_driver, monkeypatch):
+    backend = mocked()
+    monkeypatch.setattr(launcher, "current_device", lambda: 1)
+    monkeypatch.delattr(launcher, "empty_on_gpu")
+    out = on_cpu(1, 16, 64).run(backend)
+    has(mock_driver.launches[-1], out=at(out))
 
 
 def test_unknown_routes_and_families_are_refused(mocked):
