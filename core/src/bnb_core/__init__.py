@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .functional import matmul as matmul
     from .functional import matmul_4bit as matmul_4bit
     from .models.conversion import quantize as quantize
+    from .models.dequantization import dequantize as dequantize
     from .models.evaluation import evaluate as evaluate
     from .models.explain import explain as explain
 
@@ -28,6 +29,7 @@ _LAZY = {
     "Weight4": "formats.weight4",
     "MatmulLtState": "functional",
     "backends": "backends",
+    "dequantize": "models.dequantization",
     "evaluate": "models.evaluation",
     "explain": "models.explain",
     "functional": "functional",

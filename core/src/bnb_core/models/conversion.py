@@ -1,93 +1,27 @@
 """Converts the linear layers and the fused experts of a model."""
 
 import warnings
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar, cast
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.types import Device
 from tqdm.auto import tqdm
 
-from .._torch.hooks import hand_over_hooks
 from ..functional.four_bit import DEFAULT_BLOCKSIZE
-from ..functional.quant_state import QuantState
-from ..nn import Experts4bit, GroupedLinear4bit, Int8Params, Linear4bit, Linear8bitLt, Params4bit
-from ..ops import int8
-from ..ops.checks import FLOATS, check_choice
-from ..ops.four_bit import check_quantize
-from ..ops.matmul4 import check_stack
+from ..nn import Params4bit
 from .batches import read_batches
 from .calibration.blocks import calibrate
-from .layer_search import dense_stack, dense_weight, expert_projections, find_experts, find_layers
-from .methods import Format, Rounded, check_method
+from .layer_formats import Format, FourBit, experts_for, layer_format, linear_for
+from .layer_search import dense_weights, find_experts, find_layers
+from .methods import Format as Stored
+from .methods import Rounded, check_method
+from .offloading import check_offloaded_by_layer, is_dispatched, reclaim
+from .records import update_records
+from .replacement import replace
 
 M = TypeVar("M", bound=nn.Module)
-
-
-class _Format(Protocol):
-    def check(self, weight: Tensor) -> None:
-        """Raise `ValueError` if `weight` cannot be quantized."""
-
-    def layer(self, weight: Tensor) -> nn.Linear:
-        """A layer without a bias that holds `weight`, and quantizes it when moved to a device."""
-
-
-@dataclass(frozen=True)
-class _FourBit:
-    quant_type: str
-    blocksize: int
-    compress_statistics: bool
-    compute_dtype: torch.dtype | None
-    quant_storage: torch.dtype
-
-    def check(self, weight: Tensor) -> None:
-        check_choice("compute_dtype", self.compute_dtype, (None, *FLOATS))
-        check_quantize(weight, self.blocksize, self.quant_type, self.quant_storage)
-
-    def layer(self, weight: Tensor) -> nn.Linear:
-        options = self.compute_dtype, self.compress_statistics, self.quant_type, self.quant_storage
-        layer = Linear4bit(weight.shape[1], weight.shape[0], False, *options, device="meta")
-        # With no dtype of its own, the layer follows each input, and so follows later casts of the model.
-        layer.compute_type_is_set = True
-        layer.weight = self._parameter(weight, layer)
-        return layer
-
-    def _parameter(self, weight: Tensor, module: nn.Module | None = None) -> Params4bit:
-        options = self.blocksize, self.compress_statistics, self.quant_type, self.quant_storage
-        return Params4bit(weight, False, None, *options, module)
-
-    def check_experts(self, experts: nn.Module) -> None:
-        for name in expert_projections(experts):
-            stack = dense_stack(experts, name)
-            self.check(stack)
-            check_stack(stack.shape, self.blocksize)
-
-    def experts(self, old: nn.Module, device: Device, rounded: Rounded) -> nn.Module:
-        """The replacement of fused experts. It takes their projections away from `old`."""
-        names, projections = expert_projections(old), []
-        for name in names:
-            stack = dense_stack(old, name)
-            projections.append(GroupedLinear4bit(self._parameter(stack), old._parameters.get(f"{name}_bias")))
-            _place(projections[-1], stack, device, rounded.get(name))
-        for name in (*names, *(f"{name}_bias" for name in names)):
-            old._parameters.pop(name, None)
-        return Experts4bit(projections[0], projections[1], old, self.compute_dtype)
-
-
-@dataclass(frozen=True)
-class _Int8:
-    threshold: float
-
-    def check(self, weight: Tensor) -> None:
-        int8.check_threshold(self.threshold)
-        int8.check_quantize(weight)
-
-    def layer(self, weight: Tensor) -> nn.Linear:
-        layer = Linear8bitLt(weight.shape[1], weight.shape[0], False, False, self.threshold, device="meta")
-        layer.weight = Int8Params(weight, requires_grad=False)
-        return layer
 
 
 def quantize(
@@ -117,44 +51,43 @@ def quantize(
     too unless `quantize_head`, and so is any weight that is shared with a module that stays as it is.
     With `device`, each layer is quantized there and the rest of the model follows. A model on the meta device
     is only made ready to load a quantized checkpoint. If `model` is itself a linear layer, use the result.
+    A model of transformers or diffusers then saves, loads and trains as if it had been loaded quantized.
     """
-    four_bit = _FourBit(quant_type, blocksize, compress_statistics, compute_dtype, quant_storage)
-    formats: dict[int, _Format] = {4: four_bit, 8: _Int8(threshold)}
-    check_choice("bits", bits, formats)
+    options = {
+        "quant_type": quant_type,
+        "blocksize": blocksize,
+        "compress_statistics": compress_statistics,
+        "compute_dtype": compute_dtype,
+        "quant_storage": quant_storage,
+        "threshold": threshold,
+    }
+    form, patterns = layer_format(bits, options), [skip] if isinstance(skip, str) else list(skip)
     check_method(method, bits, calibration)
-    defaults = quantize.__kwdefaults__ or {}
-    for width, form in formats.items():
-        stray = [name for name, value in vars(form).items() if value != defaults[name]]
-        if stray and width != bits:
-            raise ValueError(f"{stray[0]} applies only to bits={width}, but bits is {bits}; leave one of them out")
-    form, patterns = formats[bits], [skip] if isinstance(skip, str) else list(skip)
+    check_offloaded_by_layer(model)
     layers, experts = find_layers(model, patterns, quantize_head), find_experts(model, patterns)
-    for names in layers + experts:
-        try:
-            module = model.get_submodule(names[0])
-            if names in layers:
-                form.check(dense_weight(module))
-            elif form is four_bit:
-                four_bit.check_experts(module)
-        except ValueError as error:
-            raise ValueError(f"Cannot quantize {names[0] or 'the layer'}, so nothing was changed. {error}") from None
-    if experts and form is not four_bit:
+    if experts and not isinstance(form, FourBit):
         warnings.warn(f"Fused experts, such as {experts[0][0]!r}, stay unquantized; they need bits=4", stacklevel=2)
         experts = []
-    stored, calibrated = Format(blocksize, compress_statistics, quant_type, quant_storage), {}
+    for names in layers + experts:
+        check_module(model, names[0], form)
+    stays_in_place = is_dispatched(model)
+    stored, calibrated = Stored(blocksize, compress_statistics, quant_type, quant_storage), {}
     if calibration is not None:
         calibrated = _calibrated(model, layers + experts, stored, calibration, device, progress)
+
+    def rounding(module: nn.Module, device: Device) -> Rounded:
+        return stored.search_all(module, device) if method == "search" else calibrated.pop(module, {})
+
     for names in tqdm(layers + experts, desc="Quantizing", unit="layer", disable=not progress or bool(calibrated)):
-        olds = list(dict.fromkeys(model.get_submodule(name) for name in names))
-        rounded = stored.search_all(olds[0], device) if method == "search" else calibrated.pop(olds[0], {})
-        news = _layers(olds, form, device, rounded) if names in layers else [four_bit.experts(olds[0], device, rounded)]
-        model = cast(M, _replace(model, names, dict(zip(olds, news, strict=True))))
-        del olds
-    return model if device is None or any(p.is_meta for p in model.parameters()) else model.to(device)
+        model = cast(M, convert(model, names, form, device, rounding))
+    if not (device is None or stays_in_place or any(p.is_meta for p in model.parameters())):
+        nn.Module.to(model, device)
+    update_records(model)
+    return model
 
 
 def _calibrated(
-    model: nn.Module, groups: list[list[str]], form: Format, inputs: Iterable[Any], device: Device, progress: bool
+    model: nn.Module, groups: list[list[str]], form: Stored, inputs: Iterable[Any], device: Device, progress: bool
 ) -> dict[nn.Module, Rounded]:
     """It changes nothing, so an error or an interruption leaves the model as it was."""
     if any(each.is_meta for each in model.parameters()):
@@ -164,37 +97,38 @@ def _calibrated(
     return dict(tqdm(found, "Calibrating", len(modules), unit="layer", smoothing=0, disable=not progress))
 
 
-def _place(module: nn.Module, weight: Tensor, device: Device, packed: tuple[Tensor, QuantState] | None) -> None:
-    """Quantize a new module, unless its `weight` has no data or is `packed` already."""
-    if packed is not None:
-        module.weight = parameter = Params4bit.from_packed(*packed, module=module)
-        parameter._tell_module()
-    if not weight.is_meta:
-        module.to(weight.device if device is None else device)
+def check_module(model: nn.Module, name: str, form: Format) -> None:
+    try:
+        for weight in dense_weights(model.get_submodule(name)).values():
+            form.check(weight)
+    except ValueError as error:
+        raise ValueError(f"Cannot quantize {name or 'the layer'}, so nothing was changed. {error}") from None
 
 
-def _layers(olds: list[nn.Module], form: _Format, device: Device, rounded: Rounded) -> list[nn.Module]:
-    """The replacements of linear layers that share one weight."""
-    layers: list[nn.Module] = []
-    for old in olds:
-        weight = dense_weight(old)
-        layer = form.layer(weight)
-        if layers:
-            layer.register_parameter("weight", layers[0].get_parameter("weight"))
-        layer.register_parameter("bias", old.bias if isinstance(old.bias, nn.Parameter) else None)
-        _place(layer, weight, device, None if layers else rounded.get("weight"))
-        layers.append(layer)
-    return layers
+def convert(
+    model: nn.Module, names: list[str], form: Format, device: Device, rounding: Callable[[nn.Module, Device], Rounded]
+) -> nn.Module:
+    """Quantize one result of `find_layers` or `find_experts`. Returns the model, which may itself be replaced.
 
-
-def _replace(model: nn.Module, names: list[str], replacements: dict[nn.Module, nn.Module]) -> nn.Module:
-    """Put new modules where `names` are. Returns the model, which may itself be one of them."""
-    for old, new in replacements.items():
-        hand_over_hooks(old, new)
-        new.train(old.training)
-    if names == [""]:
-        return replacements[model]
-    for name, old in [(name, model.get_submodule(name)) for name in names]:
-        parent, _, child = name.rpartition(".")
-        setattr(model.get_submodule(parent), child, replacements[old])
+    `rounding` gives those of a module's weights that are not to be rounded to the nearest code.
+    """
+    olds = list(dict.fromkeys(model.get_submodule(name) for name in names))
+    placements = [reclaim(old) for old in olds]
+    device = placements[0].device if placements[0] else device
+    rounded = rounding(olds[0], device)
+    weights = [
+        Params4bit.from_packed(*rounded[name]).to(weight.device if device is None else device)
+        if name in rounded
+        else form.parameter(weight, device)
+        for name, weight in dense_weights(olds[0]).items()
+    ]
+    news: list[nn.Module]
+    if len(weights) > 1 and isinstance(form, FourBit):
+        news = [experts_for(olds[0], weights, form.compute_dtype)]
+    else:
+        news = [linear_for(old, form, weights[0]) for old in olds]
+    model = replace(model, names, dict(zip(olds, news, strict=True)))
+    for new, placement in zip(news, placements, strict=True):
+        if placement:
+            placement.apply(new)
     return model

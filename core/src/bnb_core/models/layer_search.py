@@ -8,12 +8,13 @@ from fnmatch import fnmatchcase
 from torch import Tensor, nn
 
 from ..nn import Int8Params, Params4bit
+from .offloading import has_own_forward
 
 # What output heads are called, in models that do not say which layer it is.
 _HEAD_NAMES = ("lm_head", "head", "classifier", "score")
 
 
-def _is_transposed_linear(module: nn.Module) -> bool:
+def is_transposed_linear(module: nn.Module) -> bool:
     """GPT-2 and its relatives in transformers keep their weights as (in_features, out_features)."""
     return (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D")
 
@@ -21,15 +22,15 @@ def _is_transposed_linear(module: nn.Module) -> bool:
 def dense_weight(layer: nn.Module) -> Tensor:
     """The weight of a layer from `find_layers`, as (out_features, in_features)."""
     weight = layer.get_parameter("weight").detach()
-    return weight.t() if _is_transposed_linear(layer) else weight
+    return weight.t() if is_transposed_linear(layer) else weight
 
 
 def _is_plain(module: nn.Module) -> bool:
     """Whether a module is known to compute x·Wᵀ + b and to hold nothing else."""
     parameters = dict(module.named_parameters())
     return (
-        (type(module) is nn.Linear or _is_transposed_linear(module))
-        and "forward" not in vars(module)
+        (type(module) is nn.Linear or is_transposed_linear(module))
+        and not has_own_forward(module)
         and type(parameters.get("weight")) is nn.Parameter
         and parameters.keys() <= {"weight", "bias"}
         and (module.bias is None or "bias" in parameters)
@@ -48,11 +49,15 @@ def dense_stack(experts: nn.Module, name: str) -> Tensor:
     return stack.mT if experts.is_transposed else stack
 
 
+def as_rows(module: nn.Module, weight: Tensor) -> Tensor:
+    """A weight of a linear layer or of fused experts, with a row for each output."""
+    return weight.mT if is_transposed_linear(module) or getattr(module, "is_transposed", False) else weight
+
+
 def dense_weights(module: nn.Module) -> dict[str, Tensor]:
-    """Views of the weights of a layer or of fused experts, by the parameter's name, with in_features last."""
-    if "weight" in module._parameters:
-        return {"weight": dense_weight(module)}
-    return {name: dense_stack(module, name) for name in expert_projections(module)}
+    """The weights of a module from `find_layers` or `find_experts` by name, `as_rows`."""
+    names = ("weight",) if "weight" in module._parameters else expert_projections(module)
+    return {name: as_rows(module, module.get_parameter(name).detach()) for name in names}
 
 
 def _holds_stacks(module: nn.Module) -> bool:
@@ -65,7 +70,7 @@ def _is_replaceable(module: nn.Module) -> bool:
     return (
         all(hasattr(module, name) for name in ("_apply_gate", "has_gate", "is_transposed"))
         and not getattr(module, "_is_expert_parallel", False)
-        and "forward" not in vars(module)
+        and not has_own_forward(module)
     )
 
 
@@ -75,7 +80,7 @@ def find_experts(model: nn.Module, skip: list[str]) -> list[list[str]]:
     for name, module in model.named_modules(remove_duplicate=False):
         if _holds_stacks(module):
             names[module].append(name)
-    wanted = {each: group for each, group in names.items() if not any(_matches(n, p) for n in group for p in skip)}
+    wanted = {each: group for each, group in names.items() if not any(matches(n, p) for n in group for p in skip)}
     if unknown := [group[0] for module, group in wanted.items() if not _is_replaceable(module)]:
         warnings.warn(
             f"Fused experts, such as {unknown[0]!r}, stay unquantized: they are wrapped, expert-parallel, or from a "
@@ -85,18 +90,19 @@ def find_experts(model: nn.Module, skip: list[str]) -> list[list[str]]:
     return [group for module, group in wanted.items() if _is_replaceable(module)]
 
 
-def _matches(name: str, pattern: str) -> bool:
+def matches(name: str, pattern: str) -> bool:
+    """Whether a glob fits any run of a dotted name."""
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
-def _kept_by_model(model: nn.Module, quantize_head: bool) -> Iterator[nn.Module]:
+def kept_by_model(model: nn.Module, quantize_head: bool) -> Iterator[nn.Module]:
     """The modules that a model needs, or is better off with, in floating point."""
     for name, module in model.named_modules():
         if isinstance(module, nn.MultiheadAttention):
             yield module.out_proj  # never called: attention reads its weight
         # transformers lists the layers that overflow, or whose weight's dtype the model reads.
         if patterns := getattr(type(module), "_keep_in_fp32_modules", None):
-            yield from (inner for path, inner in module.named_modules() if any(_matches(path, p) for p in patterns))
+            yield from (inner for path, inner in module.named_modules() if any(matches(path, p) for p in patterns))
         if not quantize_head:
             if name.rpartition(".")[2] in _HEAD_NAMES:
                 yield module
@@ -107,17 +113,17 @@ def _kept_by_model(model: nn.Module, quantize_head: bool) -> Iterator[nn.Module]
 def find_layers(model: nn.Module, skip: list[str], quantize_head: bool) -> list[list[str]]:
     """For each weight to quantize, the names of all the layers that hold it."""
     modules = list(model.named_modules(remove_duplicate=False))
-    if unused := [pattern for pattern in skip if not any(_matches(name, pattern) for name, _ in modules)]:
+    if unused := [pattern for pattern in skip if not any(matches(name, pattern) for name, _ in modules)]:
         warnings.warn(f"No module matches {unused} in skip; see model.named_modules() for the names", stacklevel=3)
-    kept = set(_kept_by_model(model, quantize_head))
-    kept.update(module for name, module in modules if any(_matches(name, pattern) for pattern in skip))
+    kept = set(kept_by_model(model, quantize_head))
+    kept.update(module for name, module in modules if any(matches(name, pattern) for pattern in skip))
 
     holders: dict[tuple[int, bool], list[str]] = defaultdict(list)
     needed_dense: set[int] = set()
     unknown = []
     for name, module in modules:
         if module not in kept and _is_plain(module):
-            holders[id(module.weight), _is_transposed_linear(module)].append(name)
+            holders[id(module.weight), is_transposed_linear(module)].append(name)
             continue
         needed_dense.update(map(id, module.parameters(recurse=False)))
         if isinstance(module, nn.Linear) and module not in kept and not _is_ours(module):

@@ -1,0 +1,97 @@
+"""Fills a model that transformers is loading with quantized weights.
+
+The model keeps its own modules until everything else has been loaded, initialised and dispatched, since a model's
+code for those steps expects them. Meanwhile each quantized weight waits here, and its module holds a stand-in.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..models.layer_formats import FourBit, experts_for, linear_for
+from ..models.layer_search import as_rows, expert_projections
+from ..models.offloading import reclaim
+from ..models.replacement import replace
+from . import checkpoint
+from .description import Plan
+
+
+def _split(model: nn.Module, key: str) -> tuple[nn.Module, str]:
+    path, _, name = key.rpartition(".")
+    return model.get_submodule(path), name
+
+
+class Placing:
+    def __init__(self, model: nn.Module, plan: Plan) -> None:
+        self.model, self.plan = model, plan
+        self.shapes = {key: as_rows(_split(model, key)[0], model.get_parameter(key)).shape for key in plan}
+        self.weights: dict[str, Any] = {}
+        self.errors: list[str] = []
+
+    def stored_bytes(self, key: str) -> float:
+        form = self.plan[key]
+        if isinstance(form, FourBit):
+            return self.shapes[key].numel() * (0.5 + (1.02 if form.compress_statistics else 4) / form.blocksize)
+        return self.shapes[key].numel() + 4 * self.shapes[key][0]
+
+    def stand_in(self, key: str) -> None:
+        """Give a weight's module something that takes no memory, and that transformers will not initialise."""
+        module, name = _split(self.model, key)
+        old = module.get_parameter(name)
+        new = nn.Parameter(torch.zeros([1] * old.ndim, dtype=old.dtype, device="cpu"), requires_grad=False)
+        vars(new)["_is_hf_initialized"] = True
+        module._parameters[name] = new
+
+    def quantize(self, key: str, weight: Tensor) -> None:
+        """Take a floating-point weight. transformers would only log an error, so that waits for `finish`."""
+        weight = as_rows(_split(self.model, key)[0], weight)
+        try:
+            if weight.shape != self.shapes[key]:
+                raise ValueError(f"Its shape is {tuple(weight.shape)}, but the model's is {tuple(self.shapes[key])}")
+            self.plan[key].check(weight)
+            self.weights[key] = self.plan[key].parameter(weight)
+        except ValueError as error:
+            self.errors.append(f"Cannot quantize {key}. {error}")
+        self.stand_in(key)
+
+    def read(self, groups: Mapping[str, Mapping[str, Tensor]]) -> None:
+        """Take every weight from a quantized checkpoint. Nothing is copied yet."""
+        checkpoint.check_keys(self.plan, groups)
+        for key, form in self.plan.items():
+            self.weights[key] = checkpoint.read_weight(key, form, groups[key], self.shapes[key])
+
+    def finish(self, devices: Mapping[str, Any] | None) -> None:
+        """Replace the modules. With `devices`, by key, the weights are first copied there."""
+        if self.errors:
+            raise ValueError(self.errors[0])
+        modules = defaultdict(list)
+        for key in self.weights:
+            modules[key.rpartition(".")[0]].append(key)
+        for name, keys in modules.items():
+            old, form = self.model.get_submodule(name), self.plan[keys[0]]
+            is_linear = keys == [f"{name}.weight"]
+            keys = keys if is_linear else [f"{name}.{stack}" for stack in expert_projections(old)]
+            if missing := [key for key in keys if key not in self.weights]:
+                raise ValueError(f"The checkpoint lacks {missing[0]}, but has the other weights of those experts")
+            placement = reclaim(old)
+            weights = [self.weights.pop(key) for key in keys]
+            if devices is not None:
+                weights = [weight.to(devices[key], copy=True) for key, weight in zip(keys, weights, strict=True)]
+            new: nn.Module
+            if isinstance(form, FourBit) and not is_linear:
+                new = experts_for(old, weights, form.compute_dtype)
+            else:
+                new = linear_for(old, form, weights[0])
+            replace(self.model, [name], {old: new})
+            if placement:
+                placement.apply(new)
+
+
+def pattern_for(keys: Iterable[str]) -> str:
+    """A short regular expression for these keys, with any numbers in them and any prefix."""
+    generic = {re.sub(r"\d+", r"\\d+", re.escape(key)) for key in keys}
+    return f"(^|\\.)({'|'.join(sorted(generic))})$"
