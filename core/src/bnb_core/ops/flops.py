@@ -25,7 +25,7 @@ def _flops(x: Tensor, *args: Any, out_val: Tensor | tuple[Tensor, ...] | None, *
 def count_as_product(operator: object) -> None:
     """`operator` multiplies its first argument by a matrix, and returns that first."""
     if counter := sys.modules.get(_COUNTER):
-        counter.register_flop_formula(operator, get_raw=True)(_flops)
+        counter.flop_registry[operator] = _flops  # torch 2.4's `register_flop_formula` has no effect
     else:
         _waiting.append(operator)
 
