@@ -85,8 +85,7 @@ def test_inductor_saves_no_decoded_weight(device, kind, checkpointed):
     assert_agree(found, output_and_gradients(module, module, x))
     assert shapes
     assert not {(WIDTH, 2 * WIDTH), (2 * WIDTH, WIDTH)} & set(shapes)
-    # Some earlier releases recompute no `autograd.Function` in a compiled region, whoever wrote it.
-    if checkpointed and torch.__version__ >= "2.13":
+    if checkpointed:
         assert (5, 2 * WIDTH) not in shapes
 
 
