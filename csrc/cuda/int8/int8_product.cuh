@@ -32,7 +32,7 @@ struct Product : table::Product<T> {
 
   DEVICE f32 token_factor(i32 token) const { return kScaled<T> ? row_scales[min(token, m - 1)] * (1.f / 127) : 0.f; }
   DEVICE f32 row_factor(i32 row) const { return kScaled<T> ? weight.scales[min(row, n - 1)] * (1.f / 127) : 0.f; }
-  DEVICE u32 stored_bias(i32 row) const { return kScaled<T> ? fetch_bias<T>(weight.bias, min(row, n - 1)) : 0; }
+  DEVICE u32 stored_bias(i32 row) const { return kScaled<T> ? fetch_bias(weight.bias, min(row, n - 1)) : 0; }
   DEVICE f32 bias_from(u32 stored) const { return decode_bias<T>(weight.bias, stored); }
 
   DEVICE i32 outlier_count() const { return kScaled<T> && outliers ? outliers[0] : 0; }

@@ -99,7 +99,7 @@ struct Tile {
   DEVICE u32 warp_weights() const { return warp_k * g.w_plane + warp_row * 64; }
   DEVICE u32 warp_scales() const { return g.scales_offset + warp_k * g.scale_plane + warp_row * kWarpGranules * 4; }
 
-  DEVICE void prefetch_bias_of(u32 row) const { prefetch_bias<T>(p.weight.bias, first_row + row); }
+  DEVICE void prefetch_bias_of(u32 row) const { prefetch_bias(p.weight.bias, first_row + row); }
 
   // The two weights of one byte of `word`; `selector` has 128 in that byte. One dp4a yields the address.
   DEVICE u32 pair(u32 word, u32 selector) const { return load_shared(add_bytes(word, selector, pair_table)); }

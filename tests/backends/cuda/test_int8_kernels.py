@@ -1,6 +1,7 @@
 """The whole LLM.int8 product against float64, by the reference and by every kernel."""
 
 import threading
+from itertools import permutations
 
 import pytest
 import torch
@@ -189,11 +190,13 @@ def test_more_than_two_billion_elements(gpu):
     torch.cuda.empty_cache()
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("dtype", "stored"), list(permutations([torch.float16, torch.bfloat16, torch.float32], 2)), ids=str
+)
 @pytest.mark.parametrize("m", [1, 13, 31, 259])
-def test_a_float32_bias_is_as_if_cast_first(place, m, dtype):
+def test_a_bias_of_another_dtype_is_as_if_cast_first(place, m, dtype, stored):
     x, weight, scales, _ = make_problem(m, 131, 256, 3, dtype, place)
-    bias = torch.randn(131, device=place)
+    bias = torch.randn(131, device=place).to(stored)
     assert torch.equal(int8_linear(x, weight, scales, bias, 6.0), int8_linear(x, weight, scales, bias.to(dtype), 6.0))
 
 

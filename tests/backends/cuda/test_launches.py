@@ -21,7 +21,7 @@ from bnb_core.plugins.cuda.table.matmul4 import TILINGS
 from plugins.mock_driver import Map
 
 NF4 = struct.pack("16f", *FOUR_BIT_TYPES["nf4"].values)
-NO_BIAS = {"values": 0, "is_f32": False}
+NO_BIAS = {"values": 0, "is_f32": False, "is_f16": False}
 
 
 def on_cpu(*args, **options):
@@ -116,7 +116,8 @@ def test_tensor_core_product(mocked, mock_driver, tiling, split):
         (3, plan.groups, plan.splits, plan.threads, 1, 1, plan.shared_bytes),
         1,
     )
-    weight = {"scales": fields_of(case.scales), "bias": {"values": at(case.bias), "is_f32": True}, "custom_codebook": 0}
+    bias = {**NO_BIAS, "values": at(case.bias), "is_f32": True}
+    weight = {"scales": fields_of(case.scales), "bias": bias, "custom_codebook": 0}
     has(multiply, weight=weight, starts=0, m=m, n=n, k=k, experts=1, codebook=NF4)
     geometry = multiply.arguments["geometry"]
     assert dealt(geometry["row_tiles"], plan.groups) == math.ceil(n / 16)
@@ -187,7 +188,7 @@ def test_general_product_of_unaligned_input_with_a_codebook(mocked, mock_driver)
     out = case.run(mocked())
     (launch,) = mock_driver.launches
     assert (launch.kernel, launch.geometry) == ("matmul4_general_bf16_4", (3 * 3, 1, 1, 256, 1, 1, 0))
-    bias = {"values": at(case.bias), "is_f32": False}
+    bias = {**NO_BIAS, "values": at(case.bias)}
     has(launch, weight={"scales": fields_of(case.scales), "bias": bias, "custom_codebook": at(case.codebook)})
     has(launch, x=at(case.x), packed=at(case.packed), out=at(out), m=9, n=20, k=64)
 
@@ -290,7 +291,8 @@ def test_int8_product(mocked, mock_driver, without, m, k, kernels, ctas, shared_
         quantize, multiply, words = launches["quantize"], mock_driver.launches[-1], at(outliers.words)
         flags = launches["flag"].arguments["flags"] if "flag" in launches else 0
         has(quantize, x=at(x), flags=flags, outliers=words, m=m, k=k, threshold=6.0)
-        codes, stored = quantize.arguments["codes"], {"values": at(bias), "is_f32": bias.dtype is torch.float32}
+        codes = quantize.arguments["codes"]
+        stored = {"values": at(bias), "is_f32": bias.dtype is torch.float32, "is_f16": bias.dtype is torch.float16}
         has(multiply, codes=codes, row_scales=quantize.arguments["scales"], x=at(x), outliers=words, out=at(out))
         has(multiply, weight={"codes": at(weight.codes), "scales": at(weight.scales), "bias": stored}, m=m, n=n, k=k)
         assert (quantize.geometry[0], multiply.geometry[0], multiply.geometry[-1]) == (m, ctas, shared_bytes)

@@ -3,6 +3,7 @@
 import math
 import random
 from concurrent.futures import ThreadPoolExecutor
+from itertools import permutations
 
 import pytest
 import torch
@@ -108,11 +109,13 @@ def test_explicit_codebook_and_output(route, m):
     case.check(out)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("dtype", "stored"), list(permutations([torch.float16, torch.bfloat16, torch.float32], 2)), ids=str
+)
 @pytest.mark.parametrize("m", [1, 7, 20, 70, 2100])
 @pytest.mark.parametrize(("n", "k"), [pytest.param(333, 576, id="odd-n"), pytest.param(512, 8192, id="k-split")])
-def test_a_float32_bias_is_as_if_cast_first(route, n, k, m, dtype):
-    case, bias = product(m, n, k, dtype), torch.randn(n + 1, device="cuda")[1:]
+def test_a_bias_of_another_dtype_is_as_if_cast_first(route, n, k, m, dtype, stored):
+    case, bias = product(m, n, k, dtype), torch.randn(n + 1, device="cuda").to(stored)[1:]
     assert torch.equal(case._replace(bias=bias).run(route), case._replace(bias=bias.to(dtype)).run(route))
 
 

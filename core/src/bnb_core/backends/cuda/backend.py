@@ -57,7 +57,7 @@ class CudaBackend(DriverOnly):
     """
 
     name = "cuda"
-    bias_dtypes = (torch.float32,)
+    bias_dtypes = (torch.float32, torch.bfloat16, torch.float16)
 
     def __init__(self, gpu: Gpu, forced: Forced = None) -> None:
         self.gpu = gpu

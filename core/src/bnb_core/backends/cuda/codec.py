@@ -35,7 +35,7 @@ def _search_arguments(kind: FourBitType) -> dict[str, Argument]:
 CODEBOOKS = {name: struct.pack("16f", *kind.values) for name, kind in FOUR_BIT_TYPES.items()}
 _SEARCHES = {name: _search_arguments(kind) for name, kind in FOUR_BIT_TYPES.items()}
 _pack_scales = SCALES.packer("absmax", "codes", "codebook", "offset_pointer", "block_shift", "group_shift")
-_pack_bias = BIAS.packer("values", "is_f32")
+_pack_bias = BIAS.packer("values", "is_f32", "is_f16")
 
 
 def pack_scales(scales: Scales) -> bytes:
@@ -49,8 +49,9 @@ def pack_scales(scales: Scales) -> bytes:
 
 
 def pack_bias(bias: Tensor | None) -> bytes:
-    """It is float32, or has the dtype of the product's result."""
-    return _pack_bias(0, False) if bias is None else _pack_bias(bias.data_ptr(), bias.dtype is torch.float32)
+    if bias is None:
+        return _pack_bias(0, False, False)
+    return _pack_bias(bias.data_ptr(), bias.dtype is torch.float32, bias.dtype is torch.float16)
 
 
 def _quantize(gpu: Gpu, kernel: str, x: Tensor, blocksize: int, most_ctas: int, **arguments: Argument) -> Tensor:

@@ -13,8 +13,8 @@ SCALES = Struct(
     """const f32* absmax, const u8* codes, const f32* codebook, const f32* offset_pointer,
     i32 block_shift, i32 group_shift""",
 )
-# One value for each output, or null: in float32, or else in the output's type.
-BIAS = Struct("Bias", "const void* values, i32 is_f32")
+# One value for each output, or null: in float32, in float16, or else in bfloat16.
+BIAS = Struct("Bias", "const void* values, i32 is_f32, i32 is_f16")
 
 FAMILIES = (
     Family(
