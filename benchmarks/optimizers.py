@@ -70,7 +70,7 @@ def offload(optimizer):
         state.update({key: value.cpu().cuda() for key, value in state.items() if torch.is_tensor(value)})
 
 
-def after(work, optimizer, rounds=9):
+def after(work, optimizer, rounds=5):
     """Milliseconds of a step that follows `work`."""
     seconds = []
     for _ in range(rounds):
@@ -86,12 +86,13 @@ def after(work, optimizer, rounds=9):
 def measure_offloading(library):
     """Only the step is timed. The copies leave the CPU's caches cold, so one case makes them for another optimizer."""
     optimizer, other = (library.optim.AdamW8bit(parameters(WORKLOADS["448 × 16×4096"], torch.bfloat16)) for _ in "12")
-    times = {"never": milliseconds(optimizer, rounds=31)}
     other.step()
+    offload(other)
+    # They take turns, since the host's speed drifts.
+    turns = [[milliseconds(each) for each in (optimizer, other)] for _ in range(15)]
+    times = dict(zip(("never", "once"), map(statistics.median, zip(*turns, strict=True)), strict=True))
     times["never, but another's before every step"] = after(lambda: offload(other), optimizer)
-    offload(optimizer)
-    times["once"] = milliseconds(optimizer, rounds=31)
-    return times | {"before every step": after(lambda: offload(optimizer), optimizer)}
+    return times | {"before every step": after(lambda: offload(other), other)}
 
 
 def measure_muon(library, params):
@@ -109,7 +110,8 @@ def measure(library):
         if library.__name__ == "bnb_core":
             found["muon"][workload] = measure_muon(library, parameters(shapes, torch.bfloat16))
     torch.cuda.empty_cache()
-    return found | {"variants": measure_variants(library), "offloading": measure_offloading(library)}
+    found["variants"] = measure_variants(library)
+    return found | ({"offloading": measure_offloading(library)} if library.__name__ == "bnb_core" else {})
 
 
 def beside(ours, other):
@@ -152,11 +154,8 @@ def main():
     )
     plain = ours["offloading"]["never"]
     harness.print_table(
-        ["State offloaded, 448 × 16×4096", "Ours", "Against never (once: at most 1.5×)", "bitsandbytes"],
-        (
-            [name, f"{ms:.2f}", f"{ms / plain:.2f}×", beside(ms, upstream("offloading", name))]
-            for name, ms in ours["offloading"].items()
-        ),
+        ["State offloaded, 448 × 16×4096", "`AdamW8bit`", "Against never (once: at most 1.5×)"],
+        ([name, f"{ms:.2f}", f"{ms / plain:.2f}×"] for name, ms in ours["offloading"].items()),
     )
 
 
