@@ -1,8 +1,10 @@
 """A program written against a release finds every module, name, parameter and operator that it had."""
 
+import enum
 import functools
 import gzip
 import importlib
+import inspect
 import json
 from pathlib import Path
 
@@ -48,7 +50,9 @@ def test_module(path, names):
     module, broken = importlib.import_module(path), []
     for name, parameters in names.items():
         found = functools.reduce(lambda owner, part: getattr(owner, part, _MISSING), name.split("."), module)
-        if found is _MISSING or (parameters is not None and not accepts(parameters_of(found) or [], parameters)):
+        # An enum's signature is Python's and a builtin's is torch's, so both vary with what is installed.
+        is_ours = parameters is not None and not (isinstance(found, enum.EnumMeta) or inspect.isbuiltin(found))
+        if found is _MISSING or (is_ours and not accepts(parameters_of(found) or [], parameters)):
             broken.append(name)
     assert set(broken) <= set(RETIRED.get(path, "").split())
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from bnb_core.nn import Linear8bitLt
 from released import subjects
 
 pytestmark = pytest.mark.parametrize("release", sorted(each.name for each in Path(__file__).parent.glob("format*")))
@@ -23,9 +24,20 @@ def stored(release):
     return opened(gzip.decompress((Path(__file__).parent / release / "stored.pt.gz").read_bytes()))
 
 
+def tf32_error(layer, record):
+    """What tensor cores add to the record, which a CPU made: they round a float32 input's outlier columns to tf32."""
+    (x,), saved = record["arguments"], opened(record["state_dict"])
+    rounded = ((x.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
+    is_outlier = (x.abs() >= layer.state.threshold).any(0)
+    return ((rounded - x) * is_outlier) @ saved["weight"].T.float() * saved["SCB"] / 127
+
+
 def check_module(module, record, device):
-    output = module.to(device)(*(argument.to(device) for argument in record["arguments"]))
-    assert_close(output.cpu(), record["output"], rtol=1e-4, atol=1e-5)
+    output, expected = module.to(device)(*(argument.to(device) for argument in record["arguments"])), record["output"]
+    has_tensor_cores = device == "cuda" and torch.cuda.get_device_capability() >= (8, 0)
+    if has_tensor_cores and isinstance(module, Linear8bitLt) and module.state.threshold:
+        expected = expected + tf32_error(module, record)
+    assert_close(output.cpu(), expected, rtol=1e-4, atol=1e-5)
     saved = dict(module.state_dict()), dict(opened(record["state_dict"]))
     assert_close(*saved, rtol=0, atol=0, equal_nan=True, check_device=False)
 

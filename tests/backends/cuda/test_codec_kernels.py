@@ -55,7 +55,7 @@ def test_four_bit(gpu, quant_type, blocksize, dtype, shift):
 
     out, expected = shifted(torch.ones_like(x), shift), torch.empty_like(x)
     codec.dequantize_4bit(gpu, Weight4(shifted(packed, shift), Scales(blocksize, absmax), out.shape, quant_type), out)
-    four_bit.dequantize_4bit(packed, Scales(blocksize, absmax), quant_type, expected)
+    four_bit.decode(Weight4(packed, Scales(blocksize, absmax), x.shape, quant_type), expected)
     same(out, expected)
 
 
@@ -105,7 +105,7 @@ def test_nested_scales(gpu, dtype):
 
     scales, part, expected = Scales(32, second, codes, book, offset), torch.empty_like(x[1000:]), torch.empty_like(x)
     codec.dequantize_4bit(gpu, Weight4(packed, scales, x.shape, "nf4"), part, first=1000)
-    four_bit.dequantize_4bit(packed, scales, "nf4", expected)
+    four_bit.decode(Weight4(packed, scales, x.shape, "nf4"), expected)
     same(part, expected[1000:])
 
 
