@@ -1,4 +1,4 @@
-"""The command line: `python -m bnb_core doctor`."""
+"""The command line: `bnb-core`, or `python -m bnb_core`."""
 
 import argparse
 import json
@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from ..plugins.cuda.advice import cuda_of_driver
 from ..plugins.cuda.versions import CudaVersion, parse, toolkit_of
+from . import failures, job_options
 from .doctor.diagnosis import diagnose
 from .doctor.text import render
 
@@ -29,9 +30,20 @@ def _capability(text: str) -> int:
     raise argparse.ArgumentTypeError(f"{text!r} is not an architecture; write it as sm_90 or 9.0")
 
 
+def _job(args: argparse.Namespace) -> None:
+    if args.command == "quantize":
+        args.method = job_options.method_of(args)
+    from . import jobs  # imports torch and transformers, which the doctor must work without
+
+    getattr(jobs, args.command)(args)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m bnb_core")
-    doctor = parser.add_subparsers(dest="command", required=True).add_parser(
+    parser = argparse.ArgumentParser(prog="bnb-core")
+    commands = parser.add_subparsers(dest="command", required=True)
+    job_options.add_quantize(commands.add_parser("quantize", help="quantize a model from disk to disk"))
+    job_options.add_evaluate(commands.add_parser("evaluate", help="measure what quantizing has cost a model"))
+    doctor = commands.add_parser(
         "doctor",
         help="show which plugin serves each GPU, and run a kernel",
         epilog="Exits 1 when a GPU has no usable plugin, a pin cannot be met, or torch or the trial fails.",
@@ -42,6 +54,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     other.add_argument("--arch", type=_capability, metavar="sm_90", help="the GPU's compute capability")
     other.add_argument("--driver", type=_driver, metavar="12.0", help="nvidia-smi's CUDA or driver version")
     args = parser.parse_args(arguments)
+    if args.command != "doctor":
+        return failures.run(lambda: _job(args), args.traceback)
     findings = diagnose(args.torch_cuda, args.arch, args.driver)
     print(json.dumps(findings, indent=2) if args.json else render(findings))
     return 0 if findings["ok"] else 1

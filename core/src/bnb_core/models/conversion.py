@@ -93,7 +93,8 @@ def _calibrated(
     if any(each.is_meta for each in model.parameters()):
         raise ValueError("Calibrating needs the model's weights, but some are on the meta device; load them first")
     modules, batches = [model.get_submodule(names[0]) for names in groups], read_batches("calibration", inputs)
-    found = calibrate(model, modules, form, batches, None if device is None else torch.empty(0, device=device).device)
+    where = None if device is None else torch.empty(0, device=device).device
+    found = calibrate(model, modules, lambda module, name: form, batches, where)
     return dict(tqdm(found, "Calibrating", len(modules), unit="layer", smoothing=0, disable=not progress))
 
 

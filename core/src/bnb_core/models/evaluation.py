@@ -16,7 +16,7 @@ from .._torch.trees import map_tensors, tensors_in
 from ..nn import Embedding4bit, Embedding8bit, Experts4bit, Linear4bit, Linear8bitLt
 from .batches import Batch, evaluating, read_batches
 
-_QUANTIZED = Linear4bit, Linear8bitLt, Experts4bit, Embedding4bit, Embedding8bit
+QUANTIZED = Linear4bit, Linear8bitLt, Experts4bit, Embedding4bit, Embedding8bit
 _IGNORED_LABEL = -100
 # Distributions are compared in float32, this many logits at a time.
 _LOGITS_AT_ONCE = 1 << 22
@@ -113,7 +113,7 @@ def _layer_errors(model: nn.Module, reference: nn.Module) -> Iterator[dict[str, 
     originals = dict(reference.named_modules())
     with contextlib.ExitStack() as hooks:
         for name, twin in model.named_modules():
-            if isinstance(twin, _QUANTIZED) and originals.get(name, twin) is not twin:
+            if isinstance(twin, QUANTIZED) and originals.get(name, twin) is not twin:
                 hook = functools.partial(compare, name, twin)
                 hooks.enter_context(originals[name].register_forward_hook(hook, with_kwargs=True))
         yield sums

@@ -9,7 +9,7 @@ import contextlib
 import functools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -46,6 +46,25 @@ def substituted(block: nn.Module, substitute: Source) -> Iterator[None]:
     finally:
         for table, name, tensor in slots:
             table[name] = tensor  # type: ignore[assignment]
+
+
+@contextlib.contextmanager
+def intercepted(modules: Iterable[nn.Module], instead: Callable[..., Any]) -> Iterator[None]:
+    """For a while, a call of one of `modules` runs `instead(module, forward, args, kwargs)`."""
+
+    def wrap(module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
+        return functools.wraps(forward)(lambda *args, **kwargs: instead(module, forward, args, kwargs))
+
+    own = {module: vars(module).get("forward") for module in modules}
+    try:
+        for module in own:
+            vars(module)["forward"] = wrap(module, module.forward)
+        yield
+    finally:
+        for module, forward in own.items():
+            vars(module).pop("forward", None)
+            if forward is not None:
+                vars(module)["forward"] = forward
 
 
 def possible_blocks(model: nn.Module, layers: Sequence[nn.Module]) -> list[nn.Module]:
@@ -92,7 +111,7 @@ class Replay:
             self._fingerprints.setdefault(block, _fingerprint(result))
             return result
 
-        self._run(batches[0], self._candidates, trace)
+        self._run(batches[0], trace)
         self.blocks = list(self._fingerprints)
 
     def new_stream(self) -> Stream:
@@ -151,40 +170,28 @@ class Replay:
                 return compute()
 
         try:
-            self._run(self.batches[index], self._candidates, step)
+            self._run(self.batches[index], step)
         except Arrived as arrived:
             return arrived.args[0]
         return None
 
     @torch.no_grad()
-    def _run(self, batch: Batch, blocks: Sequence[nn.Module], step: Callable[..., Any]) -> None:
+    def _run(self, batch: Batch, step: Callable[..., Any]) -> None:
         """Call the model, with `step(block, compute, inputs)` in place of each outermost call of a block."""
         inside = False
 
-        def wrap(block: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
-            @functools.wraps(forward)
-            def wrapper(*args: Any, **kwargs: Any) -> Any:
-                nonlocal inside
-                if inside:
-                    return forward(*args, **kwargs)
-                inside = True
-                try:
-                    return step(block, lambda: self._compute(forward, args, kwargs), (args, kwargs))
-                finally:
-                    inside = False
+        def call(block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+            nonlocal inside
+            if inside:
+                return forward(*args, **kwargs)
+            inside = True
+            try:
+                return step(block, lambda: self._compute(forward, args, kwargs), (args, kwargs))
+            finally:
+                inside = False
 
-            return wrapper
-
-        own = {block: vars(block).get("forward") for block in blocks}
-        try:
-            for block in blocks:
-                vars(block)["forward"] = wrap(block, block.forward)
+        with intercepted(self._candidates, call):
             batch.run(self._model)
-        finally:
-            for block, forward in own.items():
-                vars(block).pop("forward", None)
-                if forward is not None:
-                    vars(block)["forward"] = forward
 
     def _compute(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         home = next((each.device for each in tensors_in((args, kwargs))), self._device)

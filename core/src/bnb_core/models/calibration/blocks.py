@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,12 +13,13 @@ from torch import Tensor, nn
 from ...formats.scale_search import LARGEST
 from ...formats.sizes import ceil_div
 from ...functional.four_bit import dequantize_4bit
+from ...functional.quant_state import QuantState
 from ..batches import Batch, evaluating
 from ..layer_search import dense_weights
 from ..methods import Format, Rounded
 from ..replay import Arrived, Replay, Source, substituted
 from .moments import FEWEST_TOKENS, ExpertMoments, LayerMoments, Routed
-from .rounding import round_weight
+from .rounding import choose_codes, choose_scales
 
 # A block's layers are rounded in at most this many stages, each of which sees the errors of those before it.
 # A stage costs two runs up to its layers. Four suit a transformer: attention's inputs and output, and the MLP's.
@@ -28,6 +29,9 @@ _STAGES = 4
 _Calls = dict[nn.Module, list[tuple[Any, ...]]]
 # Layers that get the very same inputs.
 _Group = list[nn.Module]
+# Both go by a module and the name of one of its weights.
+FormatOf = Callable[[nn.Module, str], Format]
+States = Mapping[tuple[nn.Module, str], QuantState]
 
 
 @contextlib.contextmanager
@@ -59,8 +63,8 @@ def _stages(calls: _Calls, layers: Sequence[nn.Module]) -> list[list[_Group]]:
 class _Calibration:
     """Two streams of activations: the original model's, and those of the model with all that is rounded so far."""
 
-    def __init__(self, replay: Replay, form: Format) -> None:
-        self._replay, self._form = replay, form
+    def __init__(self, replay: Replay, form: FormatOf, states: States) -> None:
+        self._replay, self._form, self._states = replay, form, states
         self._original, self._quantized = replay.new_stream(), replay.new_stream()
         self._decoded: dict[int, Tensor] = {}
         self.searched: set[nn.Module] = set()
@@ -120,18 +124,21 @@ class _Calibration:
         return seen
 
     def _round(self, module: nn.Module, seen: LayerMoments | Routed) -> Rounded:
-        form, rounded = self._form, {}
+        rounded = {}
         for name, weight in dense_weights(module).items():
+            form = self._form(module, name)
             # The widest scale that is tried must still decode to float16. This is also false for NaN.
             usable = weight.numel() and weight.abs().max() < LARGEST / 2
-            if usable and isinstance(seen, Routed):
-                rounded[name] = round_weight(weight, weight.dtype, ExpertMoments(seen, module, name), form)
-            elif usable and isinstance(seen, LayerMoments) and seen.is_informative:
-                rounded[name] = round_weight(seen.corrected(weight.float()), weight.dtype, seen, form)
+            if usable and (isinstance(seen, Routed) or seen.is_informative):
+                moments = ExpertMoments(seen, module, name) if isinstance(seen, Routed) else seen
+                target = weight if isinstance(seen, Routed) else seen.corrected(weight.float())
+                state = self._states.get((module, name)) or choose_scales(target, weight.dtype, moments, form)
+                state.to(weight.device)
+                rounded[name] = choose_codes(target, state, moments, form.quant_storage), state
             else:
                 rounded[name] = form.search(weight)
                 self.searched.add(module)
-            parameter, decoded = module.get_parameter(name), dequantize_4bit(*rounded[name])
+            parameter, decoded = module.get_parameter(name), dequantize_4bit(*rounded[name]).to(weight.dtype)
             self._decoded[id(parameter)] = decoded if weight.stride() == parameter.stride() else decoded.mT
         return rounded
 
@@ -140,25 +147,26 @@ class _Calibration:
 def calibrate(
     model: nn.Module,
     layers: Sequence[nn.Module],
-    form: Format,
+    form: FormatOf,
     batches: Sequence[Batch],
     device: torch.device | None = None,
     source: Source = lambda tensor: tensor,
+    states: States | None = None,
 ) -> Iterator[tuple[nn.Module, Rounded]]:
     """Each of `layers`, which are linear ones or fused experts, with its rounded weights. The model is not changed.
 
     One block at a time is read from `source` and computes on `device`, or where it is. A layer in a block that the
-    first batch does not reach gets the search.
+    first batch does not reach gets the search. A weight that is in `states` keeps those scales.
     """
     pending = dict.fromkeys(layers, True)
     with evaluating(model):
         replay = Replay(model, layers, batches, device, source)
-        calibration = _Calibration(replay, form)
+        calibration = _Calibration(replay, form, states or {})
         for block in replay.blocks:
             yield from calibration.block(block, [each for each in block.modules() if pending.pop(each, False)]).items()
         for layer in pending:
             with replay.resident(layer):
-                rounded = form.search_all(layer)
+                rounded = {name: form(layer, name).search(each) for name, each in dense_weights(layer).items()}
             yield layer, rounded
     if searched := calibration.searched | pending.keys():
         example = next(name for name, module in model.named_modules() if module in searched) or "the layer"

@@ -26,29 +26,36 @@ _ELEMENTS_AT_ONCE = 1 << 27
 _HALF_BINS = 255
 
 
-def round_weight(weight: Tensor, dtype: torch.dtype, moments: Moments, form: Format) -> tuple[Tensor, QuantState]:
-    """The results of `quantize_4bit` for a finite matrix, or stack of them, that will be decoded to `dtype`."""
-    stack, device = weight.reshape(-1, *weight.shape[-2:]).contiguous(), weight.device
-    count, n, k = stack.shape
-    levels, code_of_rank = shared_book(form.quant_type, device).sort(stable=True)
-    scales = _scales(stack, moments.energies(), levels, form)
-    state = QuantState(
-        scales, weight.shape, shared_book(form.quant_type, device), form.blocksize, form.quant_type, dtype
-    )
+def choose_scales(weight: Tensor, dtype: torch.dtype, moments: Moments, form: Format) -> QuantState:
+    """The state for a finite matrix, or stack of them, that will be decoded to `dtype`."""
+    codebook = shared_book(form.quant_type, weight.device)
+    scales = _scales(_as_stack(weight), moments.energies(), codebook.sort().values, form)
+    state = QuantState(scales, weight.shape, codebook, form.blocksize, form.quant_type, dtype)
     if form.compress_statistics:
         nest(state, NESTED_BLOCKSIZE)
-    scales = state.scales().plain()
+    return state
 
+
+def choose_codes(weight: Tensor, state: QuantState, moments: Moments, storage: torch.dtype) -> Tensor:
+    """The packed data that goes with `state`."""
+    stack, (_, quant_type), signed = _as_stack(weight), state.four_bit_layout(), state.scales()
+    count, n, k = stack.shape
+    levels, code_of_rank = shared_book(quant_type, weight.device).sort(stable=True)
+    scales, blocksize = signed.plain(), signed.blocksize
     codes = stack.new_zeros(stack.numel() + stack.numel() % 2, dtype=torch.uint8)
     step = max(_ELEMENTS_AT_ONCE // (k * (k + n)), 1)
     for first in range(0, count, step):
         some, start = stack[first : first + step].float(), first * n * k
-        block, skipped = divmod(start, form.blocksize)
-        each = scales[block : (start + some.numel()) // form.blocksize + 1].repeat_interleave(form.blocksize)
+        block, skipped = divmod(start, blocksize)
+        each = scales[block : (start + some.numel()) // blocksize + 1].repeat_interleave(blocksize)
         each = each[skipped : skipped + some.numel()].view(some.shape)
         ranks = _ranks(some, each, moments.matrices(first, first + len(some)), levels)
         codes[start : start + some.numel()] = code_of_rank.byte()[ranks].flatten()
-    return codes[1::2].add(codes[::2], alpha=16).view(form.quant_storage).unsqueeze(1), state
+    return codes[1::2].add(codes[::2], alpha=16).view(storage).unsqueeze(1)
+
+
+def _as_stack(weight: Tensor) -> Tensor:
+    return weight.reshape(-1, *weight.shape[-2:]).contiguous()
 
 
 def _nearest(values: Tensor, levels: Tensor) -> Tensor:

@@ -1,0 +1,1 @@
+"""Quantizes and measures checkpoints with only a block or two in memory."""

@@ -1,0 +1,113 @@
+"""What `bnb-core quantize` writes is what `bnb_core.quantize` gives, and `evaluate` agrees with its report."""
+
+import json
+import math
+import re
+import shutil
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import bnb_core
+import bnb_core.hf
+from bnb_core.hf.streaming.original import Checkpoint
+from bnb_core.hf.streaming.samples import Samples
+from integration import upstream
+
+
+def load(folder, device="cpu"):
+    name = transformers.AutoConfig.from_pretrained(folder).architectures[0]
+    return getattr(transformers, name).from_pretrained(folder, device_map=device)
+
+
+def assert_same(model, other):
+    torch.testing.assert_close(model.state_dict(), other.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments", "options"),
+    [
+        pytest.param("llama", [], {"method": "search"}, id="search-by-default"),
+        pytest.param("qwen2", ["--bits", 8], {"bits": 8}, id="int8"),
+        pytest.param("gpt2", ["--method", "nearest"], {}, id="transposed"),
+        pytest.param(
+            "qwen2", ["--skip", "mlp", "*.0.*.q_proj"], {"method": "search", "skip": ["mlp", "*.0.*.q_proj"]}, id="skip"
+        ),
+        pytest.param("mixtral", [], {"method": "search"}, id="experts"),
+    ],
+)
+def test_without_text(command, saved, tmp_path, device, kind, arguments, options):
+    status, out, err = command("quantize", saved(kind), tmp_path / "a" / "b", "--device", device, *arguments)
+    assert (status, "Size" in out, "100%" in err) == (0, True, True), err
+    assert_same(load(tmp_path / "a" / "b", device), bnb_core.quantize(load(saved(kind)), device=device, **options))
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "a" / "b").chat_template
+    files = list((tmp_path / "a" / "b").iterdir())
+    assert len({file.stat().st_mode for file in files}) == 1, "only files, which all can read alike"
+    assert sum(file.suffix == ".safetensors" for file in files) > 1
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "t5", "gpt_oss"])
+def test_with_text(command, saved, text, tmp_path, device, kind):
+    options = "--calibration", text, "--device", device, "--samples", 7, "--length", 32
+    status, out, err = command("quantize", saved(kind), tmp_path / "out", *options)
+    assert status == 0, err
+    samples = Samples(Checkpoint(str(saved(kind))), str(text), 8, 32, 0)
+    calibration, held_out = samples.rows[:7], samples.batches(samples.rows[7:], with_logits=True)
+    calibration = samples.batches(calibration, with_logits=False)
+    expected = bnb_core.quantize(load(saved(kind)), method="calibrated", calibration=calibration, device=device)
+    assert_same(load(tmp_path / "out", device), expected)
+    found = bnb_core.evaluate(expected, load(saved(kind), device), held_out)
+    reported = float(re.search(r"KL divergence +(\S+)", out)[1])
+    assert reported == pytest.approx(found.kl_divergence, abs=1e-4)
+    assert f"Perplexity      {found.perplexity:.1f}"[:-2] in out
+
+
+def test_a_model_that_generates_nothing_is_calibrated_on_all_the_text(command, saved, text, tmp_path):
+    status, out, err = command("quantize", saved("bert"), tmp_path / "out", "--calibration", text)
+    assert (status, "'calibrated'" in out, "Perplexity" in out) == (0, True, False), err
+    assert load(tmp_path / "out").is_quantized
+
+
+def test_a_checkpoint_under_old_names(command, saved, tmp_path):
+    folder = shutil.copytree(saved("gpt2"), tmp_path / "old")
+    tensors = {
+        key.removeprefix("transformer."): each for key, each in load_file(saved("gpt2") / "model.safetensors").items()
+    }
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    assert command("quantize", folder, tmp_path / "out", "--device", "cpu")[0] == 0
+    assert_same(load(tmp_path / "out"), bnb_core.quantize(load(saved("gpt2")), method="search"))
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_evaluate(command, saved, text, tmp_path, device, bits):
+    options = "--bits", bits, "--method", "nearest", "--calibration", text, "--device", device
+    assert "KL divergence" in command("quantize", saved("llama"), tmp_path / "out", *options)[1]
+    arguments = "evaluate", tmp_path / "out", "--against", saved("llama"), "--text", text, "--device", device
+    status, out, err = command(*arguments, "--json")
+    assert status == 0, err
+    tokens = transformers.AutoTokenizer.from_pretrained(saved("llama"))(text.read_text("utf-8"), return_tensors="pt")
+    expected = bnb_core.evaluate(load(tmp_path / "out", device), load(saved("llama"), device), [tokens])
+    found = json.loads(out)
+    assert found.pop("layer_errors") == pytest.approx(expected.layer_errors, rel=1e-3)
+    assert found == pytest.approx({name: getattr(expected, name) for name in found}, rel=1e-3)
+    assert f"{expected.kl_divergence:.4f} nats" in command(*arguments)[1]
+
+
+_LOSS = """
+import sys, torch, transformers, bitsandbytes
+model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], device_map=sys.argv[2])
+ids = torch.arange(96, device=sys.argv[2])[None]
+print(bitsandbytes.__version__, model(ids, labels=ids).loss.item())
+"""
+
+
+def test_upstream_gets_the_same_perplexity(command, saved, text, tmp_path, device, pytestconfig):
+    assert command("quantize", saved("qwen2"), tmp_path / "out", "--calibration", text, "--device", device)[0] == 0
+    path = [upstream.installed(pytestconfig.cache)]
+    version, loss = upstream.run("-c", _LOSS, tmp_path / "out", device, path=path, BNB_CUDA_VERSION="").split()[-2:]
+    model, ids = load(tmp_path / "out", device), torch.arange(96, device=device)[None]
+    assert (model.model.layers[0].mlp.up_proj.quant_state.scales().plain() < 0).any()
+    assert version == upstream.VERSION
+    assert math.exp(float(loss)) == pytest.approx(math.exp(model(ids, labels=ids).loss.item()), rel=2e-3)
