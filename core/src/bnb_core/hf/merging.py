@@ -1,6 +1,6 @@
 """Merges adapters into a quantized model without rounding them away."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -21,21 +21,33 @@ from ..models.layer_search import matches
 from ..nn import Experts4bit
 from ..nn.quantized_module import QuantizedModule
 from ..ops.checks import FLOATS, check_choice
+from .requantizing import Requantizing
 
 _HALVES = torch.bfloat16, torch.float16
 
 
 @torch.no_grad()
-def merge(peft_model: PeftModel, *, dtype: torch.dtype | None = None, adapters: Sequence[str] | None = None) -> Any:
+def merge(
+    peft_model: PeftModel,
+    *,
+    dtype: torch.dtype | None = None,
+    adapters: Sequence[str] | None = None,
+    bits: int | None = None,
+    calibration: Iterable[Any] | None = None,
+    progress: bool = True,
+) -> Any:
     """The base model in floating point, with its active LoRA `adapters` added in. `peft_model` is used up.
 
     Each weight is decoded and updated in float32, and rounded once to `dtype`. By default that is the 16-bit dtype
     that the model was loaded in, or else bfloat16.
+    With `bits=4` the result is quantized again as the base model was, with codes that keep the adapters' effect on
+    `calibration`: batches of the model's inputs, best from the fine-tune's own data.
     """
     check_choice("dtype", dtype, (None, *FLOATS))
     names = _checked_adapters(peft_model, adapters)
     model: Any = peft_model.get_base_model()
     check_decodable(model)
+    again = Requantizing(model, bits, calibration) if bits is not None or calibration is not None else None
     dtype = dtype or _half_dtype(model)
     for name in [name for name, module in model.named_modules() if _is_outermost(name, module)]:
         wrapper = model.get_submodule(name)
@@ -48,7 +60,7 @@ def merge(peft_model: PeftModel, *, dtype: torch.dtype | None = None, adapters: 
     dequantize(model, dtype)
     model = peft_model.merge_and_unload(adapter_names=names)
     _cast_parameters(model, dtype)
-    return model
+    return model if again is None else again.apply(model, progress)
 
 
 def merged_weight(wrapper: Any, layer: Any, adapters: Sequence[str]) -> Tensor:

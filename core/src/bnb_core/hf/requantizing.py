@@ -1,0 +1,66 @@
+"""Takes a merged model back to the formats that its base model had.
+
+An adapter moves a weight by a small part of the distance between two codes. So each block keeps its scale, under which
+the base model's weights have no error at all, and calibration changes the codes that best give its effect.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+from tqdm.auto import tqdm
+
+from ..models.batches import evaluating, read_batches
+from ..models.calibration.blocks import calibrate
+from ..models.conversion import convert
+from ..models.layer_formats import FourBit
+from ..models.methods import Format
+from ..models.records import update_records
+from .description import plan_of, quantized_layers
+
+
+def _unwrapped(key: str) -> tuple[str, str]:
+    """The module and the name that a weight will have once peft's wrappers are gone."""
+    module, _, name = key.replace(".base_layer", "").rpartition(".")
+    return module, name
+
+
+class Requantizing:
+    """Create it before the merge, of the model with its adapters. That makes every check."""
+
+    def __init__(self, model: nn.Module, bits: int | None, calibration: Iterable[Any] | None) -> None:
+        if bits != 4:
+            raise ValueError(f"bits is {bits}, but merge gives only floating point, or bits=4 with calibration=")
+        if calibration is None:
+            raise ValueError(
+                "bits=4 needs calibration=, some batches of the fine-tune's data. Plain rounding erases an adapter"
+            )
+        self._batches = read_batches("calibration", calibration)
+        # peft keeps the original of a module that it trains whole, and drops it in the merge.
+        self._forms = {_unwrapped(key): form for key, form in plan_of(model).items() if ".original_module" not in key}
+        self._states = {
+            _unwrapped(key): layer.weight.quant_state
+            for key, _, layer in quantized_layers(model)
+            if isinstance(self._forms.get(_unwrapped(key)), FourBit)
+        }
+        if not self._states:
+            raise ValueError(
+                "The base model has no 4-bit layers. Merge without bits=, and call bnb_core.quantize on the result"
+            )
+        with evaluating(model):
+            self._batches[0].run(model)  # inputs that the model refuses must not cost the user the adapter
+
+    def apply(self, model: Any, progress: bool) -> Any:
+        names = {model.get_submodule(path): path for path, _ in self._states}
+
+        def form_of(module: nn.Module, name: str) -> Format:
+            form, state = self._forms[names[module], name], self._states[names[module], name]
+            return Format(state.blocksize, state.nested, form.quant_type, form.quant_storage)
+
+        states = {(model.get_submodule(path), name): state for (path, name), state in self._states.items()}
+        found = calibrate(model, list(names), form_of, self._batches, states=states)
+        rounded = dict(tqdm(found, "Calibrating", len(names), unit="layer", smoothing=0, disable=not progress))
+        for path, form in {path: form for (path, _), form in self._forms.items()}.items():
+            convert(model, [path], form, None, lambda module, device: rounded.pop(module, {}))
+        update_records(model)
+        return model
