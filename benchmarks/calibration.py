@@ -7,13 +7,13 @@ import argparse
 import time
 
 import torch
-from transformers import LlamaConfig, LlamaModel
+from transformers import AutoModelForCausalLM, LlamaConfig
 
 import bnb_core
 import harness
 from bnb_core import functional as F
 
-LAYERS_IN_ALL = 32
+BLOCKS_IN_ALL, VOCABULARY = 32, 128256
 
 
 def search() -> None:
@@ -35,31 +35,26 @@ def search() -> None:
     harness.print_table(["Block size", "Nearest, µs", "Search, µs", "Ratio", "Squared error's ratio"], rows)
 
 
-def calibration(depth: int, sequences: int) -> None:
+def llama(depth: int) -> torch.nn.Module:
     shape = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
-    torch.set_default_dtype(torch.bfloat16)
     with torch.device("cuda"):
-        model = LlamaModel(LlamaConfig(vocab_size=128256, num_hidden_layers=depth, **shape)).cpu()
-    torch.set_default_dtype(torch.float32)
-    batches = torch.randint(128256, (sequences, 2048)).split(2)
+        config = LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=depth, **shape)
+        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).cpu()
+
+
+def calibration(model: torch.nn.Module, sequences: int) -> None:
+    """Finished blocks wait on the CPU, so the peak does not depend on the depth."""
+    batches, depth = torch.randint(VOCABULARY, (sequences, 2048)).split(2), model.config.num_hidden_layers
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     start = time.perf_counter()
     bnb_core.quantize(model, method="calibrated", calibration=batches, device="cuda")
     torch.cuda.synchronize()
     each = (time.perf_counter() - start) / depth
-    # The finished blocks stay on the GPU, so those that a whole model has more are added.
-    others = (LAYERS_IN_ALL - depth) * sum(tensor.nbytes for tensor in model.layers[0].state_dict().values())
-    peak = torch.cuda.max_memory_reserved()
+    figures = each, each * BLOCKS_IN_ALL / 60, torch.cuda.max_memory_reserved() / 1e9
     harness.print_table(
-        ["Blocks", "Tokens", "s for each", "Peak GB", "Minutes for 32", "GB for 32"],
-        [
-            (
-                depth,
-                f"{sequences} × 2048",
-                *(f"{x:.1f}" for x in (each, peak / 1e9, each * LAYERS_IN_ALL / 60, (peak + others) / 1e9)),
-            )
-        ],
+        ["Blocks", "Tokens", "Seconds for each", f"Minutes for {BLOCKS_IN_ALL}", "Peak GB reserved"],
+        [(depth, f"{sequences} × 2048", *(f"{figure:.1f}" for figure in figures))],
     )
 
 
@@ -70,7 +65,7 @@ def main() -> None:
     options = parser.parse_args()
     print(harness.card())
     search()
-    calibration(options.blocks, options.sequences)
+    calibration(llama(options.blocks), options.sequences)
 
 
 if __name__ == "__main__":

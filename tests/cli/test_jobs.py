@@ -14,6 +14,7 @@ import bnb_core
 import bnb_core.hf
 from bnb_core.hf.streaming.original import Checkpoint
 from bnb_core.hf.streaming.samples import Samples
+from hf import tiny
 from integration import upstream
 
 
@@ -45,16 +46,23 @@ def test_without_text(command, saved, tmp_path, device, kind, arguments, options
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "a" / "b").chat_template
     files = list((tmp_path / "a" / "b").iterdir())
     assert len({file.stat().st_mode for file in files}) == 1, "only files, which all can read alike"
-    assert sum(file.suffix == ".safetensors" for file in files) > 1
+
+
+def test_shards_do_not_grow_with_the_depth(command, tmp_path):
+    tiny.build("llama", num_hidden_layers=16).save_pretrained(tmp_path / "deep", max_shard_size="1MB")
+    assert command("quantize", tmp_path / "deep", tmp_path / "out", "--device", "cpu")[0] == 0
+    sizes = [file.stat().st_size for file in (tmp_path / "out").glob("*.safetensors")]
+    assert max(sizes) < sum(sizes) / 2
+    assert_same(load(tmp_path / "out"), bnb_core.quantize(load(tmp_path / "deep"), method="search"))
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "t5", "gpt_oss"])
 def test_with_text(command, saved, text, tmp_path, device, kind):
-    options = "--calibration", text, "--device", device, "--samples", 7, "--length", 32
+    options = "--calibration", text, "--device", device, "--samples", 14, "--length", 32
     status, out, err = command("quantize", saved(kind), tmp_path / "out", *options)
     assert status == 0, err
-    samples = Samples(Checkpoint(str(saved(kind))), str(text), 8, 32, 0)
-    calibration, held_out = samples.rows[:7], samples.batches(samples.rows[7:], with_logits=True)
+    samples = Samples(Checkpoint(str(saved(kind))), str(text), 16, 32, 0)
+    calibration, held_out = samples.rows[:14], samples.batches(samples.rows[14:], with_logits=True)
     calibration = samples.batches(calibration, with_logits=False)
     expected = bnb_core.quantize(load(saved(kind)), method="calibrated", calibration=calibration, device=device)
     assert_same(load(tmp_path / "out", device), expected)
@@ -104,7 +112,7 @@ print(bitsandbytes.__version__, model(ids, labels=ids).loss.item())
 
 
 def test_upstream_gets_the_same_perplexity(command, saved, text, tmp_path, device, pytestconfig):
-    assert command("quantize", saved("qwen2"), tmp_path / "out", "--calibration", text, "--device", device)[0] == 0
+    assert command("quantize", saved("llama"), tmp_path / "out", "--calibration", text, "--device", device)[0] == 0
     path = [upstream.installed(pytestconfig.cache)]
     version, loss = upstream.run("-c", _LOSS, tmp_path / "out", device, path=path, BNB_CUDA_VERSION="").split()[-2:]
     model, ids = load(tmp_path / "out", device), torch.arange(96, device=device)[None]

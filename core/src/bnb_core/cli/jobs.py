@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from huggingface_hub.utils import enable_progress_bars
+from huggingface_hub.utils.tqdm import enable_progress_bars
 
 from ..hf.streaming.job import Job
 from ..hf.streaming.original import Checkpoint, Original

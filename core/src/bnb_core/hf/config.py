@@ -12,6 +12,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from ..functional.four_bit import DEFAULT_BLOCKSIZE
 from ..models.layer_formats import Format, FourBit
 from ..models.layer_search import expert_projections, find_experts, find_layers, matches
+from ..models.methods import check_method
 from ..ops.checks import check_choice
 from .description import METHOD, VERSION, Plan, as_json, check_version, from_options, marked_plan, to_options
 
@@ -27,7 +28,8 @@ class QuantizationConfig(QuantizationConfigMixin):
     """Quantizes a transformers model while it loads, one tensor at a time. The options are `bnb_core.quantize`'s.
 
     `formats` maps patterns, which match as those of `skip` do, to "nf4", "fp4", "int8" or a dictionary of options.
-    The first that matches counts, and the options that it leaves out are those given here.
+    The first that matches counts, and the options that it leaves out are those given here. `method` is "nearest"
+    or "search", and applies to all that gets 4 bits.
     """
 
     # A saved model's own description, which takes the place of the options: one of the entries of `description`.
@@ -38,6 +40,7 @@ class QuantizationConfig(QuantizationConfigMixin):
         self,
         *,
         bits: int = 4,
+        method: str = "nearest",
         quant_type: str = "nf4",
         blocksize: int = DEFAULT_BLOCKSIZE,
         compress_statistics: bool = True,
@@ -55,11 +58,15 @@ class QuantizationConfig(QuantizationConfigMixin):
         self.skip = [skip] if isinstance(skip, str) else list(skip)
         self.quantize_head = quantize_head
         self.formats = dict(formats or {})
-        self._forms()
+        self.method = method
+        default, forms = self._forms()
+        if method == "calibrated":
+            raise ValueError("Calibrating needs the whole model; load it, and pass that method to bnb_core.quantize")
+        check_method(method, 4 if any(isinstance(each, FourBit) for each in (default, *forms.values())) else 8, None)
 
     def _forms(self) -> tuple[Format, dict[str, Format]]:
         """The default format, and that of each pattern."""
-        not_options = "quant_method", "skip", "quantize_head", "formats", "modules", "plain"
+        not_options = "quant_method", "method", "skip", "quantize_head", "formats", "modules", "plain"
         default = from_options({name: value for name, value in vars(self).items() if name not in not_options})
         forms = {}
         for pattern, options in self.formats.items():
@@ -77,7 +84,7 @@ class QuantizationConfig(QuantizationConfigMixin):
         default, forms = self._forms()
         # A list, because config.json sorts its keys and the order counts.
         formats = [[pattern, to_options(form)] for pattern, form in forms.items()]
-        choice = {"skip": self.skip, "quantize_head": self.quantize_head, "formats": formats}
+        choice = {"method": self.method, "skip": self.skip, "quantize_head": self.quantize_head, "formats": formats}
         return entry | as_json(to_options(default)) | choice
 
     @classmethod

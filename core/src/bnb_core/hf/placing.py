@@ -14,8 +14,10 @@ from torch import Tensor, nn
 
 from ..models.layer_formats import FourBit, experts_for, linear_for
 from ..models.layer_search import as_rows, expert_projections
+from ..models.methods import Format
 from ..models.offloading import reclaim
 from ..models.replacement import replace
+from ..nn import Params4bit
 from . import checkpoint
 from .description import Plan
 
@@ -26,8 +28,8 @@ def _split(model: nn.Module, key: str) -> tuple[nn.Module, str]:
 
 
 class Placing:
-    def __init__(self, model: nn.Module, plan: Plan) -> None:
-        self.model, self.plan = model, plan
+    def __init__(self, model: nn.Module, plan: Plan, search: bool = False) -> None:
+        self.model, self.plan, self._search = model, plan, search
         self.shapes = {key: as_rows(_split(model, key)[0], model.get_parameter(key)).shape for key in plan}
         self.weights: dict[str, Any] = {}
         self.errors: list[str] = []
@@ -52,8 +54,11 @@ class Placing:
         try:
             if weight.shape != self.shapes[key]:
                 raise ValueError(f"Its shape is {tuple(weight.shape)}, but the model's is {tuple(self.shapes[key])}")
-            self.plan[key].check(weight)
-            self.weights[key] = self.plan[key].parameter(weight)
+            (form := self.plan[key]).check(weight)
+            if self._search and isinstance(form, FourBit):
+                self.weights[key] = Params4bit.from_packed(*Format.of(form).search(weight))
+            else:
+                self.weights[key] = form.parameter(weight)
         except ValueError as error:
             self.errors.append(f"Cannot quantize {key}. {error}")
         self.stand_in(key)

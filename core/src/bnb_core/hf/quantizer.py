@@ -56,7 +56,7 @@ class Quantizer(HfQuantizer):
         config: QuantizationConfig = self.quantization_config
         self._undo: list[Callable[[], object]] = []
         if not self.pre_quantized:
-            self._placing = Placing(model, config.plan(model))
+            self._placing = Placing(model, config.plan(model), search=config.method == "search")
         elif not checkpoint_files:
             raise ValueError("A quantized model is loaded from its files, not from state_dict=; pass its folder")
         else:

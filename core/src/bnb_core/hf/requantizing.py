@@ -5,7 +5,7 @@ the base model's weights have no error at all, and calibration changes the codes
 """
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 from tqdm.auto import tqdm
@@ -39,7 +39,7 @@ class Requantizing:
         # peft keeps the original of a module that it trains whole, and drops it in the merge.
         self._forms = {_unwrapped(key): form for key, form in plan_of(model).items() if ".original_module" not in key}
         self._states = {
-            _unwrapped(key): layer.weight.quant_state
+            _unwrapped(key): cast(Any, layer.weight).quant_state
             for key, _, layer in quantized_layers(model)
             if isinstance(self._forms.get(_unwrapped(key)), FourBit)
         }
@@ -51,15 +51,13 @@ class Requantizing:
             self._batches[0].run(model)  # inputs that the model refuses must not cost the user the adapter
 
     def apply(self, model: Any, progress: bool) -> Any:
-        names = {model.get_submodule(path): path for path, _ in self._states}
-
-        def form_of(module: nn.Module, name: str) -> Format:
-            form, state = self._forms[names[module], name], self._states[names[module], name]
-            return Format(state.blocksize, state.nested, form.quant_type, form.quant_storage)
+        forms = {(model.get_submodule(path), name): each for (path, name), each in self._forms.items()}
+        stored = {key: Format.of(form) for key, form in forms.items() if isinstance(form, FourBit)}
+        layers = list(dict.fromkeys(module for module, _ in stored))
 
         states = {(model.get_submodule(path), name): state for (path, name), state in self._states.items()}
-        found = calibrate(model, list(names), form_of, self._batches, states=states)
-        rounded = dict(tqdm(found, "Calibrating", len(names), unit="layer", smoothing=0, disable=not progress))
+        found = calibrate(model, layers, lambda *key: stored[key], self._batches, states=states)
+        rounded = dict(tqdm(found, "Calibrating", len(layers), unit="layer", smoothing=0, disable=not progress))
         for path, form in {path: form for (path, _), form in self._forms.items()}.items():
             convert(model, [path], form, None, lambda module, device: rounded.pop(module, {}))
         update_records(model)

@@ -16,9 +16,9 @@ class Batch(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
-    def run(self, model: nn.Module) -> Any:
-        """The model gets copies, since it may change its inputs."""
-        device = next((each.device for each in model.parameters() if not each.is_meta), torch.device("cpu"))
+    def run(self, model: nn.Module, device: torch.device | None = None) -> Any:
+        """The model gets copies, since it may change its inputs. By default they go where its first weight is."""
+        device = device or next((each.device for each in model.parameters() if not each.is_meta), torch.device("cpu"))
         args, kwargs = map_tensors(lambda tensor: tensor.to(device, copy=True), (self.args, self.kwargs))
         return model(*args, **kwargs)
 

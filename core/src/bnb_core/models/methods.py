@@ -10,6 +10,7 @@ from torch.types import Device
 from ..functional.four_bit import search_4bit
 from ..functional.quant_state import QuantState
 from ..ops.checks import check_choice
+from .layer_formats import FourBit
 from .layer_search import dense_weights
 
 METHODS = "nearest", "search", "calibrated"
@@ -24,6 +25,10 @@ class Format(NamedTuple):
     compress_statistics: bool
     quant_type: str
     quant_storage: torch.dtype
+
+    @classmethod
+    def of(cls, form: FourBit) -> "Format":
+        return cls(form.blocksize, form.compress_statistics, form.quant_type, form.quant_storage)
 
     def search(self, weight: Tensor) -> tuple[Tensor, QuantState]:
         return search_4bit(weight, **self._asdict())

@@ -9,7 +9,7 @@ import contextlib
 import functools
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -29,11 +29,12 @@ class Arrived(BaseException):
 
 
 @contextlib.contextmanager
-def substituted(block: nn.Module, substitute: Source) -> Iterator[None]:
-    """For a while, the block holds `substitute` of each of its parameters and buffers."""
+def substituted(block: nn.Module, substitute: Source, but: Container[nn.Module] = ()) -> Iterator[None]:
+    """For a while, the block's modules, `but` some, hold `substitute` of each of their parameters and buffers."""
     slots = [
         (table, name, tensor)
         for module in block.modules()
+        if module not in but
         for table in (module._parameters, module._buffers)
         for name, tensor in table.items()
         if tensor is not None
@@ -46,6 +47,18 @@ def substituted(block: nn.Module, substitute: Source) -> Iterator[None]:
     finally:
         for table, name, tensor in slots:
             table[name] = tensor  # type: ignore[assignment]
+
+
+def moving_to(device: torch.device | None) -> Source:
+    """Gives the copy on `device` of each tensor that has data. Tied weights share one."""
+    copies: dict[int, Tensor] = {}
+
+    def move(tensor: Tensor) -> Tensor:
+        if id(tensor) not in copies:
+            copies[id(tensor)] = tensor if tensor.is_meta else tensor.to(device)
+        return copies[id(tensor)]
+
+    return move
 
 
 @contextlib.contextmanager
@@ -80,15 +93,18 @@ def _fingerprint(result: Any) -> float:
     return sum(float(each.nan_to_num(math.nan, 0, 0).abs().sum(dtype=torch.float32)) for each in tensors_in(result))
 
 
-def _spent(tensor: Tensor) -> Tensor:
+def _spent(tensor: Tensor, device: torch.device | None = None) -> Tensor:
     """A stand-in without memory, which shows if it is used after all."""
-    return tensor.new_full((), math.nan).expand(tensor.shape) if tensor.is_floating_point() else tensor
+    if not tensor.is_floating_point():
+        return tensor.to(device)
+    return tensor.new_full((), math.nan, device=device or tensor.device).expand(tensor.shape)
 
 
 class Replay:
     """Creating one runs the first batch. `blocks` are then in the order of their calls.
 
-    Blocks compute on `device`, or where they are if that is None. Their results are kept where their inputs were.
+    With a `device`, all but the `layers` must be on it. Each block is then brought there to compute, and its results
+    wait at `home`, where the layers are.
     """
 
     def __init__(
@@ -100,6 +116,8 @@ class Replay:
         source: Source,
     ) -> None:
         self._model, self.batches, self._device, self._source = model, batches, device, source
+        weight = next(layers[0].parameters())
+        self.home = None if device is None else torch.device("cpu") if weight.is_meta else weight.device
         self._candidates = possible_blocks(model, layers)
         self._fingerprints: dict[nn.Module, float] = {}
         # False once skipping has been seen to change what the model computes. Every call then runs all earlier blocks.
@@ -150,7 +168,8 @@ class Replay:
         copies: list[tuple[Tensor, Tensor]] = []
 
         def hand_out(tensor: Tensor) -> Tensor:
-            copies.append((tensor, tensor.clone() if any(tensor.stride()) or not tensor.ndim else _spent(tensor)))
+            is_spent = tensor.ndim and not any(tensor.stride())
+            copies.append((tensor, _spent(tensor, self._device) if is_spent else tensor.to(self._device, copy=True)))
             return copies[-1][1]
 
         def step(current: nn.Module, compute: Callable[[], Any], inputs: Any) -> Any:
@@ -161,7 +180,7 @@ class Replay:
                     used = {id(kept) for kept, copy in copies if id(copy) in given}
                     for earlier, kept in recorded.items():
                         recorded[earlier] = map_tensors(lambda each: _spent(each) if id(each) in used else each, kept)
-                    recorded[block] = result
+                    recorded[block] = map_tensors(lambda each: each.to(self.home), result)
                 raise Arrived(result)
             if current in recorded and current not in seen:
                 seen.add(current)
@@ -186,16 +205,9 @@ class Replay:
                 return forward(*args, **kwargs)
             inside = True
             try:
-                return step(block, lambda: self._compute(forward, args, kwargs), (args, kwargs))
+                return step(block, lambda: forward(*args, **kwargs), (args, kwargs))
             finally:
                 inside = False
 
         with intercepted(self._candidates, call):
-            batch.run(self._model)
-
-    def _compute(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        home = next((each.device for each in tensors_in((args, kwargs))), self._device)
-        if self._device is None or home == self._device:
-            return forward(*args, **kwargs)
-        args, kwargs = map_tensors(lambda tensor: tensor.to(self._device), (args, kwargs))
-        return map_tensors(lambda tensor: tensor.to(home), forward(*args, **kwargs))
+            batch.run(self._model, self._device)

@@ -15,7 +15,7 @@ from ...models.batches import read_batches
 from ...models.calibration.blocks import calibrate
 from ...models.conversion import convert, quantize
 from ...models.evaluation import QUANTIZED, Evaluation, evaluate, stored_size
-from ...models.layer_formats import experts_for, layer_format, linear_for
+from ...models.layer_formats import FourBit, experts_for, layer_format, linear_for
 from ...models.layer_search import dense_weights
 from ...models.methods import Format, Rounded
 from ...models.replay import intercepted, substituted
@@ -24,7 +24,7 @@ from ..description import plain_entry, plan_of
 from .original import COMPANIONS, Checkpoint, Original
 from .shards import Shards
 
-_NESTED_NF4 = Format(64, True, "nf4", torch.uint8)
+_NESTED_NF4 = Format.of(FourBit())
 # A shard is as large as this many of the largest unquantized layer, so memory does not grow with a model's depth.
 _LAYERS_IN_A_SHARD = 4
 

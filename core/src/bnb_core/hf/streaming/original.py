@@ -15,7 +15,7 @@ from huggingface_hub import snapshot_download
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from ...models.replay import intercepted, substituted
+from ...models.replay import intercepted, moving_to, substituted
 from ..loading import from_pretrained
 
 # The files that go with a model's weights: its settings, tokenizer, chat template and licence.
@@ -139,12 +139,7 @@ class Original:
     @contextlib.contextmanager
     def runnable(self, device: torch.device, *twins: nn.Module) -> Iterator[None]:
         """For a while, the model and its `twins` run on `device`, reading each block whenever it is called."""
-        kept: dict[int, Tensor] = {}
-
-        def keep(tensor: Tensor) -> Tensor:
-            if id(tensor) not in kept:
-                kept[id(tensor)] = tensor if tensor.is_meta else tensor.to(device)
-            return kept[id(tensor)]
+        move = moving_to(device)
 
         def fetch(tensor: Tensor) -> Tensor:
             return self.read(tensor).to(device) if id(tensor) in self._readers else tensor
@@ -155,8 +150,8 @@ class Original:
 
         with contextlib.ExitStack() as stack:
             for model in self.model, *twins:
-                stack.enter_context(substituted(model, keep))
+                stack.enter_context(substituted(model, move))
                 stack.enter_context(
-                    intercepted([each for name in self._lists for each in model.get_submodule(name)], run)
+                    intercepted([each for name in self._lists for each in model.get_submodule(name).children()], run)
                 )
             yield

@@ -17,7 +17,7 @@ from ...functional.quant_state import QuantState
 from ..batches import Batch, evaluating
 from ..layer_search import dense_weights
 from ..methods import Format, Rounded
-from ..replay import Arrived, Replay, Source, substituted
+from ..replay import Arrived, Replay, Source, moving_to, substituted
 from .moments import FEWEST_TOKENS, ExpertMoments, LayerMoments, Routed
 from .rounding import choose_codes, choose_scales
 
@@ -140,6 +140,9 @@ class _Calibration:
                 self.searched.add(module)
             parameter, decoded = module.get_parameter(name), dequantize_4bit(*rounded[name]).to(weight.dtype)
             self._decoded[id(parameter)] = decoded if weight.stride() == parameter.stride() else decoded.mT
+            if (home := self._replay.home) is not None:
+                rounded[name][1].to(home)
+                rounded[name] = rounded[name][0].to(home), rounded[name][1]
         return rounded
 
 
@@ -158,8 +161,9 @@ def calibrate(
     One block at a time is read from `source` and computes on `device`, or where it is. A layer in a block that the
     first batch does not reach gets the search. A weight that is in `states` keeps those scales.
     """
-    pending = dict.fromkeys(layers, True)
-    with evaluating(model):
+    if not (pending := dict.fromkeys(layers, True)):
+        return
+    with evaluating(model), substituted(model, moving_to(device), but=set(layers)):
         replay = Replay(model, layers, batches, device, source)
         calibration = _Calibration(replay, form, states or {})
         for block in replay.blocks:
@@ -173,5 +177,5 @@ def calibrate(
         warnings.warn(
             f"{len(searched)} of {len(layers)} layers, such as {example!r}, got the search instead of calibration: "
             f"they saw fewer than {FEWEST_TOKENS} tokens, or only zeros, or values out of range. More data may help.",
-            stacklevel=2,
+            stacklevel=1,
         )
