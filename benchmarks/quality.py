@@ -33,7 +33,7 @@ def batches(checkpoint: Checkpoint, path: str, count: int, with_logits: bool) ->
 
 def measure(options: argparse.Namespace) -> None:
     checkpoint, device = Checkpoint(options.model), "cuda" if torch.cuda.is_available() else "cpu"
-    original = checkpoint.load().to(device, torch.bfloat16)
+    original = checkpoint.load().to(device, torch.float32)  # most CPUs are slow in 16 bits
     calibration, held_out = (
         batches(checkpoint, options.calibration, 32, False),
         batches(checkpoint, options.text, 16, True),
@@ -42,7 +42,7 @@ def measure(options: argparse.Namespace) -> None:
         for method in options.methods:
             data = calibration if method == "calibrated" else None
             model = bnb_core.quantize(copy.deepcopy(original), method=method, calibration=data, **FORMATS[name])
-            size = stored_size(model)
+            size = stored_size(torch.nn.Module.to(copy.deepcopy(model), torch.bfloat16))
             # Decoding the weights once is quicker on a CPU, and gives the same products.
             found = vars(bnb_core.evaluate(bnb_core.dequantize(model), original, held_out, progress=False))
             with options.results.open("a") as file:
@@ -61,7 +61,7 @@ def plot(results: list[dict], path: str) -> None:
         axes.plot(*zip(*points, strict=True), "o-", label=method)
     sizes = {each["format"]: each["size"] / 1e6 for each in results}
     axes.set_xticks(list(sizes.values()), [f"{size:.0f}\n{name.replace('-', ' ')}" for name, size in sizes.items()])
-    axes.set(xlabel="Size in MB, and NF4's block size and scales", ylabel="KL divergence from bf16 (lower is better)")
+    axes.set(xlabel="Size in MB, and NF4's block size and scales", ylabel="KL divergence (lower is better)")
     axes.set(title=results[0]["model"].rpartition("/")[2], ylim=0)
     axes.legend(frameon=False)
     axes.spines[["top", "right"]].set_visible(False)
@@ -87,7 +87,7 @@ def main() -> None:
     rows = [
         (each["format"], each["method"], each["size"], *(f"{each[key]:.4g}" for key in columns)) for each in results
     ]
-    harness.print_table(["Format", "Method", "Bytes", "KL", "Perplexity", "In bf16", "Same top token"], rows)
+    harness.print_table(["Format", "Method", "Bytes", "KL", "Perplexity", "Unquantized", "Same top token"], rows)
     if options.plot:
         plot(results, options.plot)
 
