@@ -161,6 +161,12 @@ def test_vjp_after_its_transform_has_returned(layer, matrices, x):
     near(pull_back(y)[0], backwards(matrices, y))
 
 
+def test_an_input_that_outlived_a_transform(layer, x):
+    escaped = []
+    torch.func.grad(lambda x: escaped.append(2 * x) or x.sum())(x)
+    assert torch.equal(layer(escaped[0]), layer(2 * x))
+
+
 def test_a_batch_of_gradients(layer, matrices, x):
     jacobian = torch.autograd.functional.jacobian(layer, x, vectorize=True)
     near(jacobian.diagonal(0, 0, 2).permute(2, 0, 1), matrices)

@@ -13,8 +13,8 @@ from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _disable_current_modes
 
 below_autograd = torch._C._AutoDispatchBelowAutograd
-# Whether a tensor is a batch of gradients, as `torch.autograd.grad(is_grads_batched=True)` makes them.
-is_batch_of_gradients = torch._C._functorch.is_legacy_batchedtensor
+# False for a batch of gradients (`is_grads_batched`), and for a tensor that has outlived a transform of `torch.func`.
+has_storage = torch._C._has_storage
 # The tensor inside one that `torch.func.vjp` wrapped, once that has returned. Any other tensor as it is.
 unwrap_if_dead = torch._C._functorch.unwrap_if_dead
 
@@ -43,21 +43,26 @@ def has_tangents() -> bool:
     return forward_ad._current_level >= 0
 
 
-def apply_in_dispatcher(function: Any, run: Callable[..., Tensor], *args: Any) -> Any:
-    """`function.apply(run, *args)` for an operator's autograd kernel, where `run` dispatches further.
+def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without the microseconds that it spends looking for `torch.func`."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
 
-    torch refuses that inside `torch.func.grad` or `jvp`. Each of those reaches the kernel in its turn, so the function
+
+def apply_in_dispatcher(apply: Callable[..., Any], run: Callable[..., Tensor], *args: Any) -> Any:
+    """`apply(run, *args)`, from `quick_apply`, for an operator's autograd kernel, where `run` dispatches further.
+
+    torch would refuse inside `torch.func.grad` or `jvp`. Each of those reaches the kernel in its turn, so the function
     serves one of them, and leaves differentiation on for the rest.
     """
     if not _are_functorch_transforms_active():
-        return function.apply(run, *args)
+        return apply(run, *args)
 
     def run_for_the_rest(*args: Any) -> Tensor:
         with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
             return run(*args)
 
     with enable_single_level_autograd_function():
-        return super(torch.autograd.Function, function).apply(run_for_the_rest, *args)  # type: ignore[attr-defined]
+        return apply(run_for_the_rest, *args)
 
 
 def register_vmap(name: str, rule: Callable[..., Any], library: torch.library.Library) -> None:

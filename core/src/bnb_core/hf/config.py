@@ -94,7 +94,7 @@ class QuantizationConfig(QuantizationConfigMixin):
         saved: dict[str, Any] = {name: options.pop(name) for name in ("modules", "plain") if name in options}
         config = cls(**options)
         vars(config).update(saved)
-        unused = config.update(**kwargs)
+        unused = config.update(**kwargs)  # type: ignore[no-untyped-call]
         return (config, unused) if return_unused_kwargs else config
 
     def __eq__(self, other: object) -> bool:

@@ -33,11 +33,11 @@ def check_device(name: str, tensor: Tensor, device: torch.device) -> None:
 
 def check_memory(name: str, tensor: Tensor | None) -> None:
     """Refuse a tensor that only wraps others, or whose storage was released, as sharding and offloading do."""
-    if tensor is None or tensor.layout is not torch.strided or tensor.is_meta or not tensor.numel():
+    if tensor is None or tensor.layout is not torch.strided:
         return
+    stored = tensor.untyped_storage().nbytes() if tensor.data_ptr() else 0
     # An expanded tensor needs less than its size, but never nothing.
-    needed = tensor.nbytes if tensor.is_contiguous() else 1
-    if not tensor.data_ptr() or tensor.untyped_storage().nbytes() < needed:
+    if stored < tensor.nbytes and not tensor.is_meta and (tensor.is_contiguous() or not stored):
         raise RuntimeError(
             f"{name}, a {type(tensor).__name__}, has no memory of its own: it wraps other tensors, or its storage was "
             "released. Pass the plain tensor that holds its data"
@@ -46,8 +46,9 @@ def check_memory(name: str, tensor: Tensor | None) -> None:
 
 def check_weight_memory(weight: Weight4) -> None:
     check_memory("The packed tensor", weight.packed)
-    for tensor in weight.tensors[1:]:
-        check_memory("A tensor of the quantization state", tensor)
+    for tensor in *weight.scales[1:5], weight.codebook:
+        if tensor is not None:
+            check_memory("A tensor of the quantization state", tensor)
 
 
 def whole_blocksize(blocksize: int) -> int:
@@ -60,7 +61,7 @@ def whole_blocksize(blocksize: int) -> int:
 
 def element_count(name: str, shape: Sequence[int]) -> int:
     """The number of elements in a stated shape."""
-    if min(shape, default=0) < 0:
+    if shape and min(shape) < 0:
         raise ValueError(f"{name} must not have a negative size, but it is {tuple(shape)}")
     return math.prod(shape)
 

@@ -1,12 +1,13 @@
 """The operators that quantize to 4 bits and back."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._released.paths import keep_old_names
-from ..backends import backend_for
+from ..backends import backend_for, backend_on
 from ..formats.four_bit_types import FOUR_BIT_TYPES
 from ..formats.scales import Scales
 from ..formats.weight4 import Form4, Weight4
@@ -80,12 +81,14 @@ def dequantize(weight: Weight4, dtype: torch.dtype, out: Tensor | None = None) -
 def _dequantize(weight: Weight4, dtype: torch.dtype, out: Tensor | None) -> Tensor:
     check_choice("The result's dtype", dtype, FLOATS)
     check_weight_memory(weight)
-    weight, backend = checked_weight(weight, weight.packed.device), backend_for(weight.packed)
+    device = weight.packed.device
+    weight, backend = checked_weight(weight, device), backend_on(device)
     if out is None:
-        out = weight.packed.new_empty(weight.shape, dtype=dtype)
+        sizes: Sequence[Any] = weight.shape or ((),)
+        out = weight.packed.new_empty(*sizes, dtype=dtype)  # separate sizes are parsed quicker
         backend.dequantize_4bit(weight, out)
         return out
-    check_out("out", out, dtype, weight.shape, weight.packed.device)
+    check_out("out", out, dtype, weight.shape, device)
     with contiguous_output(out) as buffer:
         backend.dequantize_4bit(weight, buffer)
     return out

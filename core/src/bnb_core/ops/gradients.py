@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._torch.autocast import without_autocast
-from .._torch.dispatch import has_tangents, saves_on_cpu, unwrap_if_dead, version_of
+from .._torch.dispatch import has_tangents, quick_apply, saves_on_cpu, unwrap_if_dead, version_of
 
 
 class Derivative(NamedTuple):
@@ -43,61 +43,63 @@ def _rows(tensor: Tensor) -> Tensor:
     return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
-def _keep(ctx: Any, derivative: Derivative, args: Sequence[Any], y: Tensor) -> None:
-    forward_too = has_tangents()
-    ctx.derivative, ctx.args, ctx.saved, ctx.versions = derivative, [*args], [], []
-    ctx.set_materialize_grads(False)
-    ctx.y_form, trained = (y.shape, y.dtype), derivative.weight
+def _keep(ctx: Any, derivative: Derivative, args: list[Any], y: Tensor) -> None:
+    (_, bias, trained), forward_too, bias_form = derivative, has_tangents(), None
     if trained is None or not (forward_too or args[trained].requires_grad):
-        ctx.args[0] = None
-    if derivative.bias is not None and (bias := args[derivative.bias]) is not None:
-        ctx.args[derivative.bias], ctx.bias_form = None, (bias.shape, bias.dtype)
+        args[0] = None
+    if bias is not None and args[bias] is not None:
+        args[bias], bias_form = None, (args[bias].shape, args[bias].dtype)
     # Saving is how activation checkpointing comes to see a weight. But `save_on_cpu` would copy it to the host in vain,
     # and torch refuses to save what was made in inference mode, so those weights are only held.
-    offloading, tensors = saves_on_cpu(), []
-    for position, tensor in enumerate(ctx.args):
-        if not isinstance(tensor, Tensor) or (position and tensor.is_inference()):
+    offloading, saved, tensors, held = saves_on_cpu(), [], [], []
+    for position, tensor in enumerate(args):
+        if tensor is None or not isinstance(tensor, Tensor) or (position and tensor.is_inference()):
             continue
         if offloading and position and not tensor.requires_grad:
-            ctx.versions.append((tensor, version_of(tensor)))
+            held.append((tensor, version_of(tensor)))
         else:
-            ctx.args[position] = None
-            ctx.saved.append(position)
+            args[position] = None
+            saved.append(position)
             tensors.append(tensor)
+    ctx.kept = derivative, args, saved, held, bias_form
     ctx.save_for_backward(*tensors)
+    ctx.set_materialize_grads(False)
     if forward_too:
+        ctx.y_form = y.shape, y.dtype
         ctx.save_for_forward(*tensors)
 
 
-def _kept(ctx: Any) -> list[Any]:
-    if any(version_of(tensor) != version for tensor, version in ctx.versions):
-        raise RuntimeError("A quantized weight that is needed for a gradient has been modified by an inplace operation")
-    args = [*ctx.args]
-    for position, tensor in zip(ctx.saved, ctx.saved_tensors, strict=True):
-        args[position] = tensor
-    return [unwrap_if_dead(arg) if isinstance(arg, Tensor) else arg for arg in args]
+def _kept(ctx: Any) -> tuple[Derivative, list[Any], Any]:
+    """The derivative, the arguments that it needs, and the bias's shape and dtype."""
+    derivative, [*args], saved, held, bias_form = ctx.kept
+    for tensor, version in held:
+        if version_of(tensor) != version:
+            raise RuntimeError("A quantized weight that a gradient needs has been modified by an inplace operation")
+    for position, tensor in zip(saved, ctx.saved_tensors, strict=True):
+        args[position] = unwrap_if_dead(tensor)
+    return derivative, args, bias_form
 
 
-class Differentiable(torch.autograd.Function):
+class _Differentiable(torch.autograd.Function):
     """Takes the function that computes the operator, its derivative, and then its arguments."""
 
     @staticmethod
     def forward(ctx: Any, run: Callable[..., Tensor], derivative: Derivative, *args: Any) -> Tensor:
         y = run(*args)
-        _keep(ctx, derivative, args, y)
+        _keep(ctx, derivative, [*args], y)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        (product, bias, weight), needs = ctx.derivative, ctx.needs_input_grad[2:]
+        needs = ctx.needs_input_grad[2:]
         grads: list[Tensor | None] = [None] * len(needs)
         if grad is None:
             return None, None, *grads
-        x, *args = _kept(ctx)
+        (product, bias, weight), (x, *args), bias_form = _kept(ctx)
         if needs[0]:
             grads[0] = product(grad, True, *args)
         if bias is not None and needs[bias]:
-            shape, dtype = ctx.bias_form
+            shape, dtype = bias_form
             grads[bias] = bias_gradient(grad, dtype).view(shape)
         if weight is not None and needs[weight]:
             grads[weight] = weight_gradient(grad, x)
@@ -105,8 +107,8 @@ class Differentiable(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *all_tangents: Any) -> Tensor:
-        (product, bias, weight), (shape, dtype), tangents = ctx.derivative, ctx.y_form, all_tangents[2:]
-        x, *args = _kept(ctx)
+        (product, bias, weight), (x, *args), _ = _kept(ctx)
+        (shape, dtype), tangents = ctx.y_form, all_tangents[2:]
         terms = [] if tangents[0] is None else [product(tangents[0], False, *args)]
         if bias is not None and tangents[bias] is not None:
             terms.append(tangents[bias].reshape(-1).to(dtype).expand(shape).clone())
@@ -117,3 +119,6 @@ class Differentiable(torch.autograd.Function):
             raise NotImplementedError("A quantized weight and its scales have no derivative; give them no tangent")
         total: Tensor = sum(terms[1:], terms[0])
         return total
+
+
+differentiable = quick_apply(_Differentiable)

@@ -12,31 +12,32 @@ from .._torch.dispatch import (
     apply_in_dispatcher,
     arguments_of,
     below_autograd,
-    is_batch_of_gradients,
+    has_storage,
     is_watched,
     register_vmap,
     traceable,
 )
 from .checks import check_memory, check_out
 from .flops import count_as_product
-from .gradients import Derivative, Differentiable
+from .gradients import Derivative, differentiable
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 _library = torch.library.Library("bnb_core", "DEF")
+_TENSOR_TYPES = "Tensor", "Optional[Tensor]"
 # A tensor class that overrides this wraps other tensors, or is fake.
 PLAIN_DISPATCH = Tensor.__torch_dispatch__
 
 
-def needs_dispatcher(tensor: Tensor, *others: object) -> bool:
+def needs_dispatcher(tensor: Tensor, *others: Tensor | None) -> bool:
     """Whether a call must go through `torch.ops`: something is watching, or a tensor has no memory of its own."""
     if is_compiling() or is_watched() or type(tensor).__torch_dispatch__ is not PLAIN_DISPATCH or tensor.is_meta:
         return True
     for other in others:
-        if other is not None and isinstance(other, Tensor) and type(other).__torch_dispatch__ is not PLAIN_DISPATCH:
+        if other is not None and type(other).__torch_dispatch__ is not PLAIN_DISPATCH:
             return True
-    return is_batch_of_gradients(tensor)
+    return not has_storage(tensor)
 
 
 class Operator(NamedTuple):
@@ -68,8 +69,8 @@ class _Registered:
         self.registered: Callable[..., Any] = getattr(packet, overload or "default")
         arguments = arguments_of(self.registered)
         self._defaults = tuple(each.default_value for each in arguments)
-        tensors = [(at, each.name) for at, each in enumerate(arguments) if "Tensor" in str(each.type)]
-        self._first = tensors[0][0]
+        tensors = [(at, each.name) for at, each in enumerate(arguments) if str(each.type) in _TENSOR_TYPES]
+        self._tensors = [at for at, _ in tensors]
         # A differentiable product checks its operands only when they change.
         self._to_check = [] if operator.derivative else tensors
 
@@ -83,9 +84,12 @@ class _Registered:
 
     def call(self, *args: Any) -> Any:
         """What `registered` does, without the dispatcher where nothing needs it."""
-        if needs_dispatcher(args[self._first], *args):
+        if self._needs_dispatcher(args):
             return self.registered(*map(traceable, args))
-        return self._apply(self._compute, args)
+        return self._apply(self._compute, args) if self._operator.derivative else self._compute(*args)
+
+    def _needs_dispatcher(self, args: tuple[Any, ...]) -> bool:
+        return needs_dispatcher(*[args[at] for at in self._tensors if at < len(args)])
 
     def _compute(self, *args: Any) -> Any:
         for at, name in self._to_check:
@@ -96,12 +100,12 @@ class _Registered:
     def _apply(self, run: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         derivative = self._operator.derivative
         if derivative and derivative.is_needed(args := args + self._defaults[len(args) :]):
-            return apply_in_dispatcher(Differentiable, run, derivative, *args)
+            return apply_in_dispatcher(differentiable, run, derivative, *args)
         return run(*args)
 
     def _differentiate(self, *args: Any) -> Any:
         # Compiled graphs come this way, and a second pass through the dispatcher would cost them as much as a launch.
-        direct = self._operator.derivative and not needs_dispatcher(*args)
+        direct = self._operator.derivative and not self._needs_dispatcher(args)
         return self._apply(self._compute if direct else self._redispatch, args)
 
     def _redispatch(self, *args: Any) -> Any:

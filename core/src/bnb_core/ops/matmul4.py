@@ -13,7 +13,7 @@ from ..formats.scales import Scales
 from ..formats.weight4 import Epilogue, Weight4
 from .checks import check_memory, check_weight_memory, copy_into
 from .four_bit import plain_absmax
-from .gradients import Derivative, Differentiable
+from .gradients import Derivative, differentiable
 from .library import fake_out, needs_dispatcher, operator
 from .matmul4_checks import check_shapes as check_shapes
 from .matmul4_checks import check_stack as check_stack
@@ -46,7 +46,7 @@ def matmul4(
         return _by_operator(x, weight, bias, transposed, starts)
     if is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         run = functools.partial(_flat, int8=True) if int8 else _flat
-        y: Tensor = Differentiable.apply(run, _FLAT, x, bias, transposed, starts, *_flatten(weight))  # type: ignore[no-untyped-call]
+        y: Tensor = differentiable(run, _FLAT, x, bias, transposed, starts, *_flatten(weight))
         return y
     return _product(x, weight, bias, transposed, starts, int8)
 

@@ -9,7 +9,7 @@ from .._torch.autocast import without_autocast
 from ..backends import backend_on
 from ..formats.weight8 import OutlierList, Weight8
 from .checks import check_memory
-from .gradients import Derivative, Differentiable
+from .gradients import Derivative, differentiable
 from .int8 import MAX_ROWS, checked_layer, int8_dequantize
 from .library import needs_dispatcher, operator
 from .prepared import facts_of, recall, remember
@@ -39,7 +39,7 @@ def matmul8(
         return y
 
     arguments = (_FROZEN, x, *weight, bias) if master is None else (_TRAINABLE, x, None, None, bias, None, master)
-    return Differentiable.apply(run, *arguments), found[0]  # type: ignore[no-untyped-call]
+    return differentiable(run, *arguments), found[0]
 
 
 def _product(x: Tensor, weight: Weight8, bias: Tensor | None, threshold: float) -> tuple[Tensor, Outliers]:

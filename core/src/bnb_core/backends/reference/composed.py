@@ -6,9 +6,9 @@ import itertools
 import math
 from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor
 
+from ..._torch.autocast import without_autocast
 from ...formats.weight4 import Epilogue, Weight4
 from ...formats.weight8 import Weight8
 
@@ -19,11 +19,10 @@ if TYPE_CHECKING:
 def transposed_product(
     backend: Backend, x: Tensor, weight: Weight4, starts: Tensor | None, epilogue: Epilogue | None
 ) -> Tensor:
-    (n, k), m = weight.shape, math.prod(x.shape[:-1])
-    dense, out = x.new_empty(n, k), x.new_empty(*x.shape[:-1], k)
+    dense = x.new_empty(*weight.shape)
     backend.dequantize_4bit(weight, dense)
-    # Autocast leaves a product alone if it has `out`.
-    torch.mm(x.detach().view(m, n), dense, out=out.view(m, k))
+    with without_autocast(x):
+        out = x @ dense
     return out if epilogue is None else out.add_(epilogue.bias.detach().view(-1).to(x.dtype))
 
 
