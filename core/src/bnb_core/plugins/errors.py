@@ -21,7 +21,7 @@ class PluginError(RuntimeError):
 
 
 class PluginWarning(UserWarning):
-    """A GPU has no usable plugin, so the slower reference serves it."""
+    """A device has no usable plugin, so the slower reference serves it."""
 
 
 class Unusable(Exception):

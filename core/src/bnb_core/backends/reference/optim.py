@@ -117,13 +117,19 @@ def _squares(settings: Settings, batch: Batch, item: int, step: int) -> Tensor:
     return squares
 
 
+def step_numbers(batch: Batch) -> list[int]:
+    """The number of this step for each item. It advances their counters."""
+    steps = list(batch.steps)
+    for item, counter in enumerate(batch.counters):
+        steps[item] += int(counter.add_(1))
+    return steps
+
+
 @torch.no_grad()
 def update(settings: Settings, batch: Batch) -> None:
     lr = float(settings.lr)
     kept = 1 - lr * settings.decoupled_decay
-    steps = list(batch.steps)
-    for item, counter in enumerate(batch.counters):
-        steps[item] += int(counter.add_(1))
+    steps = step_numbers(batch)
     clips = None
     if settings.max_unorm > 0:
         clips = clips_from(

@@ -27,19 +27,29 @@ def _over_root(x: Tensor, v: Tensor, eps: float) -> Tensor:
     return x / v.sqrt().add_(eps)
 
 
+def bias_corrections(s: Settings, t: int) -> tuple[float, float]:
+    return (1 - s.beta1**t, 1 - s.beta2**t) if s.bias_correction else (1.0, 1.0)
+
+
 def _moments(s: Settings, t: int, g: Tensor, m: Tensor, v: Tensor, extra: Tensor | float = 0.0) -> Result:
     m, v = _average(m, g, s.beta1), _average_square(v, g, s.beta2)
-    correction1, correction2 = (1 - s.beta1**t, 1 - s.beta2**t) if s.bias_correction else (1.0, 1.0)
+    correction1, correction2 = bias_corrections(s, t)
     root = math.sqrt(correction2)
     return _over_root((m / correction1).add_(extra).mul_(root), v, s.eps * root), [m, v]
 
 
-def _ademamix(s: Settings, t: int, g: Tensor, m: Tensor, v: Tensor, slow: Tensor) -> Result:
+def ademamix_schedule(s: Settings, t: int) -> tuple[float, float]:
+    """alpha and beta3 at step t."""
     alpha = s.alpha * t / s.t_alpha if t < s.t_alpha else s.alpha
     beta3 = s.beta3
     if t < s.t_beta3 and beta3:
         z = t / s.t_beta3
         beta3 = min(beta3, math.exp(1 / ((1 - z) / log_beta(s.beta1) + z / log_beta(beta3))))
+    return alpha, beta3
+
+
+def _ademamix(s: Settings, t: int, g: Tensor, m: Tensor, v: Tensor, slow: Tensor) -> Result:
+    alpha, beta3 = ademamix_schedule(s, t)
     slow = _average(slow, g, beta3)
     direction, moments = _moments(s, t, g, m, v, alpha * slow)
     return direction, [*moments, slow]

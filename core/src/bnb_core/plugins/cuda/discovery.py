@@ -1,11 +1,10 @@
 """Finds the installed plugins by their entry points, without running any of them."""
 
-import contextlib
 import functools
 
-import importlib_metadata
 from importlib_metadata import EntryPoint
 
+from ..installed import entry_points
 from .versions import plugin_name, toolkit_of
 
 GROUP = "bnb_core.plugins"
@@ -15,11 +14,8 @@ GROUP = "bnb_core.plugins"
 def discover() -> dict[str, EntryPoint]:
     """The entry point of each installed toolkit, such as `12.8`. Of two copies, the first on the path counts."""
     found: dict[str, EntryPoint] = {}
-    for distribution in importlib_metadata.distributions():
-        # `entry_points()` would fail as a whole on the broken metadata of any one distribution.
-        with contextlib.suppress(Exception):
-            for entry in distribution.entry_points.select(group=GROUP):
-                toolkit = toolkit_of(entry.name)
-                if toolkit and entry.name == plugin_name(toolkit):
-                    found.setdefault(toolkit, entry)
+    for entry in entry_points(GROUP):
+        toolkit = toolkit_of(entry.name)
+        if toolkit and entry.name == plugin_name(toolkit):
+            found.setdefault(toolkit, entry)
     return dict(sorted(found.items()))

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from importlib import resources
 
 from importlib_metadata import EntryPoint
 
 from ..errors import Cause, PluginError, Unusable
+from ..installed import read_files
 from .advice import install_command
 from .library import LIBRARY_FILE, check_codec, unpack
 from .manifest import MANIFEST_FILE, Manifest
@@ -25,14 +25,7 @@ class Plugin:
     @classmethod
     def load(cls, entry: EntryPoint) -> Plugin:
         """Raises `Unusable` for a plugin that crashes, is damaged or stale, or cannot be unpacked here."""
-        try:
-            folder = resources.files(entry.load())
-        except (Exception, SystemExit) as error:
-            raise Unusable(Cause.CRASHED, f"importing {entry.value} raised {type(error).__name__}: {error}") from error
-        try:
-            text, library = (folder / MANIFEST_FILE).read_bytes(), (folder / LIBRARY_FILE).read_bytes()
-        except OSError as error:
-            raise Unusable(Cause.DAMAGED, f"one of its files cannot be read ({error})") from error
+        _, (text, library) = read_files(entry, MANIFEST_FILE, LIBRARY_FILE)
         manifest = Manifest.loads(text, library)
         if plugin_name(manifest.support.toolkit) != entry.name:
             raise Unusable(Cause.DAMAGED, f"it holds the library of CUDA {manifest.support.toolkit}")
