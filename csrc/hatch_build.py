@@ -13,6 +13,7 @@ from hatchling.metadata.plugin.interface import MetadataHookInterface
 ROOT = Path(__file__).resolve().parents[1]
 sys.path[:0] = [str(ROOT / "csrc"), str(ROOT / "core" / "src")]
 
+from bnb_build.cpu import plugin as cpu  # noqa: E402
 from bnb_build.errors import BuildError  # noqa: E402
 from bnb_build.options import Options  # noqa: E402
 from bnb_build.plugin import package_files  # noqa: E402
@@ -21,7 +22,6 @@ from bnb_core import __version__  # noqa: E402
 _SOURCES = (
     "LICENSE",
     "csrc/**/*.py",
-    "csrc/cuda/**/*.cu*",
     "core/src/*/__init__.py",
     "core/src/*/_version.py",
     "core/src/*/_released/__init__.py",
@@ -39,7 +39,7 @@ class BuildKernels(BuildHookInterface[BuilderConfig]):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         self._staging = tempfile.TemporaryDirectory()
         included: dict[str, str] = build_data["force_include"]
-        files = self._sdist_files(included) if self.target_name == "sdist" else self._wheel_files()
+        files = self._sdist_files(included) if self.target_name == "sdist" else self._wheel_files(build_data)
         for number, (name, content) in enumerate(files.items()):
             staged = Path(self._staging.name, str(number))
             staged.write_bytes(content)
@@ -48,11 +48,21 @@ class BuildKernels(BuildHookInterface[BuilderConfig]):
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         self._staging.cleanup()
 
-    def _wheel_files(self) -> dict[str, bytes]:
+    @property
+    def _is_for_cpus(self) -> bool:
+        return bool(self.metadata.name == "bnb-cpu")
+
+    def _wheel_files(self, build_data: dict[str, Any]) -> dict[str, bytes]:
         try:
-            files = {**package_files(Options.read(self.config)), "LICENSE": (ROOT / "LICENSE").read_bytes()}
+            if self._is_for_cpus:
+                platform = cpu.chosen_platform()
+                build_data.update(tag=f"py3-none-{platform.tag}", pure_python=False)
+                files = cpu.package_files(platform)
+            else:
+                files = package_files(Options.read(self.config))
         except BuildError as error:
             raise SystemExit(f"Cannot build {self.metadata.name}. {error}") from None
+        files["LICENSE"] = (ROOT / "LICENSE").read_bytes()
         package = self.metadata.name.replace("-", "_")
         return {f"{package}/{name}": content for name, content in files.items()}
 
@@ -60,7 +70,8 @@ class BuildKernels(BuildHookInterface[BuilderConfig]):
         """An sdist must stand alone, so it gets the shared sources and a pyproject.toml that points to them."""
         project = Path(self.root, "pyproject.toml")
         del included[str(project)]
-        sources = (path for pattern in _SOURCES for path in sorted(ROOT.glob(pattern)))
+        kernels = "csrc/cpu/**/*.[ch]" if self._is_for_cpus else "csrc/cuda/**/*.cu*"
+        sources = (path for pattern in (*_SOURCES, kernels) for path in sorted(ROOT.glob(pattern)))
         return {
             project.name: project.read_bytes().replace(b'"../../', b'"sources/'),
             **{f"sources/{path.relative_to(ROOT).as_posix()}": path.read_bytes() for path in sources},

@@ -9,7 +9,8 @@ else:
     import tomli as tomllib
 
 ROOT = Path(__file__).parents[2]
-PLUGINS = sorted(path.parent.name for path in ROOT.glob("plugins/*/pyproject.toml"))
+# Those for CUDA.
+PLUGINS = sorted(path.parent.name for path in ROOT.glob("plugins/cu*/pyproject.toml"))
 
 
 def hook_config(plugin):

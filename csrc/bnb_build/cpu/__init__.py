@@ -1,0 +1,1 @@
+"""Compiles the CPU plugin for any platform, from any platform, with Zig's C compiler."""
