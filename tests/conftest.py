@@ -3,6 +3,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from bnb_core.backends import Backend, using
+from cpu_plugin import cpu_backend
+
 # These import `fully_shard`, which is public from torch 2.6.
 collect_ignore = ["distributed"] if torch.__version__ < "2.6" else []
 
@@ -17,6 +20,20 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _reference_on_the_cpu():
+    """It is the oracle, so the CPU plugin serves only the tests that ask for it, and the processes that tests start."""
+    with using(Backend(), "cpu"):
+        yield
+
+
+@pytest.fixture
+def cpu_kernels():
+    """The CPU plugin serves this test."""
+    with using(cpu_backend(), "cpu") as backend:
+        yield backend
 
 
 @pytest.fixture(scope="session")
@@ -35,9 +52,15 @@ def gpu():
     return found
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    params=[
+        "cpu",
+        pytest.param("cpu_kernels", marks=pytest.mark.cpu_plugin),
+        pytest.param("cuda", marks=pytest.mark.gpu),
+    ]
+)
 def device(request):
-    """Runs a test once by the reference and once by the kernels."""
-    if request.param == "cuda":
-        request.getfixturevalue("gpu")
-    return request.param
+    """Runs a test by the reference, by the CPU's kernels and by the GPU's."""
+    if request.param != "cpu":
+        request.getfixturevalue("gpu" if request.param == "cuda" else "cpu_kernels")
+    return request.param.removesuffix("_kernels")

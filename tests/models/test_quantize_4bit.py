@@ -15,6 +15,7 @@ from torch import nn
 import bnb_core
 from bnb_core.functional import dequantize_4bit
 from bnb_core.nn import Linear4bit
+from cpu_plugin import SELECTION
 
 
 class Model(nn.Module):
@@ -255,6 +256,6 @@ def test_demo_answers_sensibly():
     command = [sys.executable, demo, "--device", "cpu", "--tokens", "10", "--prompt", "What is the capital of France?"]
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert "Paris" in output
-    assert "the PyTorch reference" in output
+    assert ("kernels of the cpu plugin" if SELECTION.level else "the PyTorch reference") in output
     before, after = map(int, re.search(r"(\d+) MB before, (\d+) MB after", output).groups())
     assert after < before / 2

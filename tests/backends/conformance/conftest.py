@@ -4,9 +4,11 @@ import pytest
 import torch
 
 from bnb_core.backends import open_backend, using
+from cpu_plugin import LEVELS, cpu_backend
 
 SERVED = [
     pytest.param(("reference", "cpu"), id="reference"),
+    *(pytest.param((level, "cpu"), id=level, marks=pytest.mark.cpu_plugin) for level in LEVELS),
     pytest.param(("reference", "cuda"), id="reference-on-gpu", marks=pytest.mark.gpu),
     pytest.param(("cuda", "cuda"), id="cuda", marks=pytest.mark.gpu),
 ]
@@ -20,8 +22,9 @@ def served(request):
 @pytest.fixture
 def backend(served):
     name, device = served
-    with using(open_backend(name, torch.empty(0, device=device).device), device) as backend:
-        assert backend.name == name
+    opened = cpu_backend(name) if name in LEVELS else open_backend(name, torch.empty(0, device=device).device)
+    with using(opened, device) as backend:
+        assert getattr(backend, "level", backend.name) == name
         yield backend
 
 

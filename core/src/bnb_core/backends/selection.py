@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..plugins import PluginError
 from .backend import Backend
+from .cpu import backend as cpu
 from .cuda import backend as cuda
 
 PIN_VARIABLE = "BNB_CORE_BACKEND"
@@ -22,7 +23,11 @@ def _reference(device: torch.device, pinned: bool) -> Backend:
 
 # Each kind of backend, best first. Its function returns None for a device that it does not serve, and also, unless it
 # is pinned, for one that it should serve but cannot.
-_KINDS: dict[str, Callable[[torch.device, bool], Backend | None]] = {"cuda": cuda.open_backend, "reference": _reference}
+_KINDS: dict[str, Callable[[torch.device, bool], Backend | None]] = {
+    "cuda": cuda.open_backend,
+    "cpu": cpu.open_backend,
+    "reference": _reference,
+}
 _chosen: dict[torch.device, Backend] = {}
 
 

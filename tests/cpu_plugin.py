@@ -1,0 +1,34 @@
+"""The installed CPU plugin, for the tests that ask for it. All others get the reference on a CPU."""
+
+import platform
+
+import pytest
+
+from bnb_core.backends.cpu.backend import CpuBackend
+from bnb_core.plugins.cpu import table
+from bnb_core.plugins.cpu.selection import GROUP, select
+from plugins.fakes import write_distribution
+
+LEVELS = table.LEVELS["aarch64" if platform.machine().lower() in ("aarch64", "arm64") else "x86_64"]
+# Now, since some tests hide what is installed.
+SELECTION = select()
+
+
+def cpu_backend(level=None):
+    """Skips the test if there is no plugin or the CPU lacks the level, but fails it if the plugin is broken."""
+    assert not SELECTION.is_broken, SELECTION.problem
+    if not SELECTION.level:
+        pytest.skip(f"needs the CPU plugin, but {SELECTION.reason}")
+    if level and level not in SELECTION.levels:
+        pytest.skip(f"needs a CPU with {level}")
+    return CpuBackend(SELECTION, level or SELECTION.level)
+
+
+def write_cpu_plugin(site, files):
+    """Install a package with these files as the plugin, and return its folder."""
+    package = site / "mock_cpu"
+    package.mkdir()
+    for name, content in files.items():
+        (package / name).write_bytes(content)
+    write_distribution(site, "bnb-cpu", entry_points=f"[{GROUP}]\ncpu = {package.name}\n".encode())
+    return package
