@@ -21,8 +21,8 @@ demo: install
 test: lint install
 	$(PY) -m pytest $(PYTEST_ARGS)
 
-# The tests that need neither a GPU nor a compiled plugin.
-test-cpu: $(VENV)/.dev
+# The tests that need neither a GPU nor a CUDA plugin.
+test-cpu: install
 	$(PY) -m pytest -m 'not gpu and not wheels' $(PYTEST_ARGS)
 
 test-torches: $(addprefix test-torch-,$(TORCH_RELEASES))
@@ -55,7 +55,7 @@ list-wheels:
 list-torches:
 	@echo $(TORCH_RELEASES)
 
-# The plugin is rebuilt every time, which the build cache makes quick, so that it never lags behind the kernels.
+# The plugins are rebuilt every time, which the build cache makes quick, so that they never lag behind the kernels.
 install: $(VENV)/.dev
 	PYTHONPATH=csrc $(PY) -m bnb_build.install
 

@@ -1,7 +1,6 @@
-"""Build the plugin that fits this machine, for its GPUs alone, and install it into this environment."""
+"""Build the plugins that fit this machine, for its CPU and its GPUs alone, and install them into this environment."""
 
 import os
-import platform
 import subprocess
 import sys
 import tempfile
@@ -11,6 +10,9 @@ from bnb_core.cli.doctor.machine import Driver, probe_driver, probe_torch
 from bnb_core.plugins.cuda.advice import OFFERED, obstacle
 from bnb_core.plugins.cuda.remedy import PIN_VARIABLE
 from bnb_core.plugins.cuda.versions import plugin_name, rank, toolkit_of
+
+from .cpu.platforms import PLATFORMS
+from .cpu.plugin import this_platform
 
 _WITHOUT_CUDA = "12.8"
 _WITHOUT_GPU = "90"
@@ -31,11 +33,20 @@ def fitting(torch_cuda: str | None, driver: Driver) -> tuple[str, str]:
 
 
 def main() -> int:
-    if platform.system() == "Darwin":
-        print("macOS has no CUDA, so no plugin is built.")
+    if this_platform() not in PLATFORMS:
+        print(f"There are no CPU kernels for {this_platform()}, so the reference will serve the CPU.")
+    elif status := _install("cpu"):
+        return status
+    driver = probe_driver()
+    if not (driver.cards or os.environ.get(PIN_VARIABLE) or os.environ.get("BNB_CUDA_ARCHS")):
+        print(f"There is no NVIDIA GPU, so no CUDA plugin is built. To build one all the same, set {PIN_VARIABLE}.")
         return 0
-    name, archs = fitting(probe_torch().cuda, probe_driver())
+    name, archs = fitting(probe_torch().cuda, driver)
     os.environ.setdefault("BNB_CUDA_ARCHS", archs)
+    return _install(name)
+
+
+def _install(name: str) -> int:
     source = Path(__file__).parents[2] / "plugins" / name
     with tempfile.TemporaryDirectory() as folder:
         build = [sys.executable, "-m", "build", "--wheel", "--outdir", folder, str(source)]

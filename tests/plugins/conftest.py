@@ -25,7 +25,7 @@ def site(tmp_path, monkeypatch):
     discover.cache_clear()
     yield folder
     discover.cache_clear()
-    for name in [name for name in sys.modules if name.startswith("mock_cu")]:
+    for name in [name for name in sys.modules if name.startswith(("mock_cu", "mock_cpu"))]:
         del sys.modules[name]
 
 

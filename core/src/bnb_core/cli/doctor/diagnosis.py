@@ -6,6 +6,7 @@ from typing import Any
 
 from ..._version import __version__
 from ...plugins import Selection, select
+from ...plugins.cpu import selection as cpu_selection
 from ...plugins.cuda.remedy import PIN_VARIABLE
 from ...plugins.cuda.versions import CudaVersion, dotted
 from .machine import Card, Driver, Torch, probe_driver, probe_torch
@@ -32,6 +33,7 @@ def diagnose(
             verdict |= _trial(f"cuda:{index}")
         gpus.append({"name": card.name, "arch": card.capability and f"sm_{card.capability}", **verdict})
 
+    cpu = None if supposed else _cpu(can_run=not torch.error)
     if gpus:
         # With several GPUs, the summary is that of the first one in trouble.
         summary = next((gpu for gpu in gpus if gpu["problem"]), gpus[0])
@@ -40,8 +42,9 @@ def diagnose(
         summary = _verdict(selection)
         if not selection.pinned:
             summary["problem"] = None  # without a GPU, no plugin is missed
-        if not (summary["problem"] or torch.error):
-            summary |= _trial("cpu")
+        summary["trial"] = cpu and cpu["trial"]
+    if cpu and cpu["problem"] and not summary["problem"]:
+        summary = summary | {"problem": cpu["problem"], "fix": cpu["fix"]}
     problem = summary["problem"]
     if torch.error:
         problem = f"torch cannot be imported ({torch.error}). Reinstall it. {problem or ''}".strip()
@@ -53,8 +56,17 @@ def diagnose(
         "pin": os.environ.get(PIN_VARIABLE, "").strip() or None,
         "torch": dataclasses.asdict(torch),
         "driver": {"cuda": driver and dotted(driver), "error": None if supposed else found.error},
+        "cpu": cpu,
         "gpus": gpus,
     }
+
+
+def _cpu(can_run: bool) -> Findings:
+    selection = cpu_selection.select()
+    found = {name: getattr(selection, name) for name in ("level", "levels", "reason", "cause", "fix")}
+    if selection.is_broken:
+        return found | {"problem": selection.problem, "trial": None}
+    return found | {"problem": None, "trial": None} | (_trial("cpu") if can_run else {})
 
 
 def _verdict(selection: Selection) -> Findings:
