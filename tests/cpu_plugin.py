@@ -1,7 +1,5 @@
 """The installed CPU plugin, for the tests that ask for it. All others get the reference on a CPU."""
 
-import platform
-
 import pytest
 
 from bnb_core.backends.cpu.backend import CpuBackend
@@ -9,16 +7,21 @@ from bnb_core.plugins.cpu import table
 from bnb_core.plugins.cpu.selection import GROUP, select
 from plugins.fakes import write_distribution
 
-LEVELS = table.LEVELS["aarch64" if platform.machine().lower() in ("aarch64", "arm64") else "x86_64"]
+LEVELS = [level for levels in table.LEVELS.values() for level in levels]
 # Now, since some tests hide what is installed.
 SELECTION = select()
 
 
 def cpu_backend(level=None):
-    """Skips the test if there is no plugin or the CPU lacks the level, but fails it if the plugin is broken."""
+    """Skips the test if there is no plugin or the level cannot run here, but fails it if the plugin is broken."""
     assert not SELECTION.is_broken, SELECTION.problem
     if not SELECTION.level:
         pytest.skip(f"needs the CPU plugin, but {SELECTION.reason}")
+    if level == "neon" and level not in SELECTION.levels:
+        pytest.importorskip("unicorn", reason="needs an Arm CPU, or the emulator unicorn")
+        from emulated_neon import neon_backend
+
+        return neon_backend()
     if level and level not in SELECTION.levels:
         pytest.skip(f"needs a CPU with {level}")
     return CpuBackend(SELECTION, level or SELECTION.level)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from bnb_build.cpu.plugin import chosen_platform, package_files
-from cpu_plugin import write_cpu_plugin
+from cpu_plugin import SELECTION, write_cpu_plugin
 
 pytestmark = [
     pytest.mark.wheels,
@@ -51,8 +51,7 @@ def test_the_sanitizer_sees_a_kernel_overrun(sanitized):
 @pytest.mark.usefixtures("cpu_kernels")
 def test_no_kernel_leaves_its_memory(sanitized):
     suites = BACKENDS / "conformance", BACKENDS / "cpu" / "test_cpu_kernels.py"
-    result = sanitized(
-        "-m", "pytest", "-q", "-x", "--capture=sys", "-p", "no:cacheprovider", "-m", "cpu_plugin", *suites
-    )
+    native = "-m", "cpu_plugin", "-k", "" if "neon" in SELECTION.levels else "not neon"
+    result = sanitized("-m", "pytest", "-q", "-x", "--capture=sys", "-p", "no:cacheprovider", *native, *suites)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[:3000]
     assert " passed" in result.stdout
