@@ -1,5 +1,6 @@
 """What the conformance suite does not reach: each kernel's edges, and inputs that are hard for integers."""
 
+import dataclasses
 import math
 
 import pytest
@@ -9,6 +10,8 @@ import bnb_core
 import bnb_core.functional as F
 from backends.conformance.test_products import four_bit, shifted
 from bnb_core.backends import Backend, using
+from bnb_core.backends.cpu import gemm
+from bnb_core.backends.cpu.backend import CpuBackend
 from bnb_core.formats import scale_search
 from bnb_core.formats.optimizer_step import RULES, STATE_BLOCKSIZE
 from bnb_core.formats.weight8 import Weight8
@@ -17,7 +20,7 @@ from bnb_core.ops.matmul4 import matmul4
 from bnb_core.ops.matmul8 import matmul8
 from bnb_core.plugins.cpu.table import CONSTANTS, ENUMS
 from closeness import assert_near
-from cpu_plugin import LEVELS, cpu_backend
+from cpu_plugin import LEVELS, SELECTION, cpu_backend
 
 pytestmark = pytest.mark.cpu_plugin
 
@@ -40,9 +43,9 @@ def test_the_table_agrees_with_the_formats():
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
-@pytest.mark.parametrize("few_tokens", [0, 1000], ids=["tiles", "few-tokens"])
+@pytest.mark.parametrize("kernel", ["tiles", "few"])
 @pytest.mark.parametrize("blocksize", [32, 64, 256])
-def test_every_kernel_at_odd_sizes_and_addresses(backend, blocksize, few_tokens, dtype):
+def test_every_kernel_at_odd_sizes_and_addresses(backend, blocksize, kernel, dtype):
     sizes = (1, 1), (1, 32), (3, 64), (65, 160), (17, 192), (131, 576), (7, 1001), (129, 2112), (2, 33 * 1024)
     for nested, (n, k) in enumerate(sizes):
         weight, dense = four_bit("cpu", n, k, blocksize=blocksize, compress_statistics=nested % 2 == 1)
@@ -51,8 +54,28 @@ def test_every_kernel_at_odd_sizes_and_addresses(backend, blocksize, few_tokens,
         for m, transposed in (1, False), (2, True), (5, False), (19, True), (67, False):
             matrix = dense if transposed else dense.T
             x, bias = shifted(torch.randn(m, len(matrix)).to(dtype)), shifted(torch.ones(matrix.shape[1], dtype=dtype))
-            with using(backend.with_few_tokens(few_tokens), "cpu"):
+            with using(backend.with_kernel(kernel), "cpu"):
                 assert_near(matmul4(x, weight, bias, transposed), x.double() @ matrix + 1)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(("n", "k"), [(64, 128), (67, 77), (3, 2500)])
+def test_torchs_gemm_takes_the_weight_by_strips(cpu_kernels, monkeypatch, n, k, dtype):
+    monkeypatch.setattr(gemm, "_STRIP", 2000)
+    (weight, dense), x, bias = four_bit("cpu", n, k), torch.randn(2, 9, k).to(dtype), torch.randn(n).to(dtype) / 4
+    with using(cpu_kernels.with_kernel("gemm"), "cpu"), torch.autocast("cpu", torch.float16):
+        assert_near(matmul4(x, weight), x.double() @ dense.T)
+        assert_near(matmul4(x, weight, bias), x.double() @ dense.T + bias)
+        assert matmul4(x[:0], weight, bias).shape == (0, 9, n)
+
+
+@pytest.mark.parametrize(("features", "by_gemm"), [(set(), False), ({"amx"}, True)], ids=["plain", "amx"])
+def test_only_many_bfloat16_tokens_on_amx_go_to_torch(cpu_kernels, features, by_gemm):
+    model = bnb_core.quantize(torch.nn.Sequential(torch.nn.Linear(256, 64)), progress=False)
+    with using(CpuBackend(dataclasses.replace(SELECTION, features=features), cpu_kernels.level), "cpu"):
+        cases = (1000, torch.bfloat16), (1000, torch.float32), (8, torch.bfloat16)
+        plans = [bnb_core.explain(model, rows=rows, dtype=dtype).routes["0"].plan for rows, dtype in cases]
+    assert ["GEMM" in plan for plan in plans] == [by_gemm, False, False]
 
 
 @pytest.mark.parametrize("m", [1, 40])

@@ -16,4 +16,4 @@ def parallel_functions() -> dict[str, int]:
     path = Path(torch.__file__).parent / "lib" / "torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__
     library = ctypes.CDLL(str(path))
     names = "torch_parallel_for", "GOMP_parallel"
-    return {name: ctypes.cast(getattr(library, name, None), ctypes.c_void_p).value or 0 for name in names}
+    return {name: ctypes.cast(getattr(library, name, 0), ctypes.c_void_p).value or 0 for name in names}

@@ -1,5 +1,6 @@
 """The backend of a CPU that has the plugin."""
 
+import functools
 import math
 import warnings
 
@@ -14,11 +15,14 @@ from ...formats.weight8 import Weight8
 from ...plugins import Cause, PluginError, PluginWarning
 from ...plugins.cpu.selection import NAME, Selection, select
 from ..backend import Backend, Int8Product, Product, Route
-from . import structs
+from . import gemm, structs
 from .int8 import Int8, weight8
 from .kernels import Kernels
 from .matmul4 import Matmul4
 from .optim import CpuStep
+
+# Up to how many tokens each forced kernel takes those for few.
+_FEW_TOKENS = {"few": 2**31 - 1, "tiles": 0, "gemm": 0}
 
 
 def open_backend(device: torch.device, pinned: bool) -> Backend | None:
@@ -38,26 +42,22 @@ def open_backend(device: torch.device, pinned: bool) -> Backend | None:
 
 
 class CpuBackend(Backend):
-    """The plugin's kernels at one level. `at_level` and `with_few_tokens` return another backend, for `using`."""
+    """The plugin's kernels at one level. `with_kernel` returns another backend, for `using`."""
 
     name = "cpu"
     plugin = NAME
 
-    def __init__(self, selection: Selection, level: str, few_tokens: int | None = None) -> None:
+    def __init__(self, selection: Selection, level: str, kernel: str | None = None) -> None:
         assert selection.library is not None
-        self.level, self.levels = level, selection.levels
-        self._selection, self._few_tokens = selection, few_tokens
+        self.level, self._selection, self._kernel = level, selection, kernel
         self._kernels = Kernels(selection.library, level)
         self._int8 = Int8(self._kernels)
 
-    def at_level(self, level: str) -> "CpuBackend":
-        if level not in self.levels:
-            raise PluginError(f"This CPU cannot run the level {level!r}; choose {' or '.join(self.levels)}")
-        return CpuBackend(self._selection, level, self._few_tokens)
-
-    def with_few_tokens(self, count: int) -> "CpuBackend":
-        """Runs 4-bit products of up to `count` input rows by the kernels for few tokens, and all others by tiles."""
-        return CpuBackend(self._selection, self.level, count)
+    def with_kernel(self, kernel: str) -> "CpuBackend":
+        """Runs 4-bit products of any length by the kernels for "few" tokens, by "tiles", or by torch's "gemm"."""
+        if kernel not in _FEW_TOKENS:
+            raise ValueError(f"There is no kernel {kernel!r}; choose one of {', '.join(_FEW_TOKENS)}")
+        return CpuBackend(self._selection, self.level, kernel)
 
     def quantize_4bit(self, x: Tensor, form: Form4) -> Weight4:
         count, blocksize = x.numel(), int(form.blocksize)
@@ -122,11 +122,24 @@ class CpuBackend(Backend):
         epilogue: Epilogue | None = None,
         int8: bool = False,
     ) -> Product:
-        inherited = super().prepare_matmul4(x, weight, transposed=transposed, starts=starts, epilogue=epilogue)
+        other = super().prepare_matmul4(x, weight, transposed=transposed, starts=starts, epilogue=epilogue)
         if not weight.packed.numel():
-            return inherited
-        bound = Matmul4(self._kernels, x.dtype, weight, transposed, epilogue, int8, self._few_tokens)
-        return bound.product(inherited, math.inf)
+            return other
+        if starts is None and not transposed:
+            other = functools.partial(gemm.by_strips, self._kernels)
+        bound = self._bind(x.dtype, weight, transposed, epilogue, int8)
+        return bound.product(other, self._most_tokens(x.dtype, transposed) * math.prod(weight.shape[:-2]))
+
+    def _bind(
+        self, dtype: torch.dtype, weight: Weight4, transposed: bool, epilogue: Epilogue | None, int8: bool
+    ) -> Matmul4:
+        few_tokens = _FEW_TOKENS[self._kernel] if self._kernel else None
+        return Matmul4(self._kernels, dtype, weight, transposed, epilogue, int8, few_tokens)
+
+    def _most_tokens(self, dtype: torch.dtype, transposed: bool) -> float:
+        if self._kernel:
+            return 0 if self._kernel == "gemm" else math.inf
+        return gemm.most_tokens(self._selection.features, dtype, transposed)
 
     def quantize_rows(self, x: Tensor, threshold: float) -> tuple[Tensor, Tensor, Tensor | None]:
         return self._int8.quantize_rows(x, threshold) if x.numel() else super().quantize_rows(x, threshold)
@@ -162,9 +175,10 @@ class CpuBackend(Backend):
     def route_matmul4(self, x: Tensor, weight: Weight4, *, starts: Tensor | None = None) -> Route:
         if not weight.packed.numel():
             return super().route_matmul4(x, weight, starts=starts)
-        bound = Matmul4(self._kernels, x.dtype, weight, False, None, False, self._few_tokens)
         tokens = ceil_div(math.prod(x.shape[:-1]), math.prod(weight.shape[:-2]))
-        kernel, format = bound.plan(tokens)
+        if tokens > self._most_tokens(x.dtype, False):
+            return Route(self.name, self.plugin, f"dequantize_4bit_{self.level}", "torch's GEMM")
+        kernel, format = self._bind(x.dtype, weight, False, None, False).plan(tokens)
         return Route(self.name, self.plugin, f"matmul4_{self.level}", f"{kernel} of {format}")
 
     def route_int8(self, x: Tensor, weight: Weight8, threshold: float) -> Route:

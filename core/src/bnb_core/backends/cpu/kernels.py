@@ -16,7 +16,7 @@ from ...plugins.cuda.table.spec import check_names
 
 DTYPES = {getattr(torch, name): number for number, name in enumerate(ENUMS["DTYPE"])}
 
-_C_TYPES = {"i32": ctypes.c_int32, "u32": ctypes.c_uint32, "i64": ctypes.c_int64, "f32": ctypes.c_float}
+_C_TYPES: dict[str, Any] = {"i32": ctypes.c_int32, "u32": ctypes.c_uint32, "i64": ctypes.c_int64, "f32": ctypes.c_float}
 _CACHE_LINE = 64
 # A Python thread keeps its scratch memory up to this size, since fresh pages cost more than a small kernel does.
 _MOST_KEPT_BYTES = 32 << 20

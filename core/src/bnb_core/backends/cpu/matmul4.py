@@ -42,8 +42,8 @@ class Matmul4:
             few_tokens=-1 if few_tokens is None else few_tokens,
         )
 
-    def product(self, inherited: Product, most_tokens: float) -> Product:
-        """`inherited` serves more than `most_tokens`, and explains the starts that the kernel refuses."""
+    def product(self, other: Product, most_tokens: float) -> Product:
+        """`other` serves more than `most_tokens`, and explains the starts that the kernel refuses."""
         call = self._kernels.caller("matmul4", "product", "x", "tokens", "starts", "out")
         struct, inputs, outputs = self._struct, self._inputs, self._outputs
 
@@ -53,7 +53,7 @@ class Matmul4:
                 out = x.new_empty((*x.shape[:-1], outputs))
                 if call(struct, x.data_ptr(), tokens, None if starts is None else starts.data_ptr(), out.data_ptr()):
                     return out
-            return inherited(x, weight, starts, epilogue)
+            return other(x, weight, starts, epilogue)
 
         return product
 

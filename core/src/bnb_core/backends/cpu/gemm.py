@@ -1,0 +1,40 @@
+"""The 4-bit product of many bfloat16 tokens by torch's GEMM, for CPUs with instructions that the kernels do not use."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ...formats.weight4 import Epilogue, Weight4
+from . import structs
+from .kernels import Kernels
+
+# This many weights are decoded at a time. Their memory stays with the allocator, so that it needs no fresh pages.
+_STRIP = 8 << 20
+
+
+def most_tokens(features: frozenset[str], dtype: torch.dtype, transposed: bool) -> float:
+    """Up to how many tokens the kernels are faster than decoding the weight for torch."""
+    if dtype is not torch.bfloat16 or "amx" not in features:
+        return math.inf
+    return 32 if transposed else 96
+
+
+def by_strips(kernels: Kernels, x: Tensor, weight: Weight4, starts: Tensor | None, epilogue: Epilogue | None) -> Tensor:
+    """x·Wᵀ + bias. Nothing is empty."""
+    (n, k), struct = map(int, weight.shape), structs.weight4(weight)
+    rows, out = x.detach().view(-1, k), x.new_empty((*x.shape[:-1], n))
+    dense = x.new_empty(min(n, max(_STRIP // k, 1)), k)
+    for first in range(0, n, len(dense)):
+        strip = dense[: n - first]
+        kernels.run(
+            "dequantize_4bit",
+            weight=struct, first_row=first, rows=None, count=len(strip), width=k, out=strip, dtype=x.dtype,
+        )  # fmt: skip
+        # Autocast leaves a product alone if it has `out`.
+        columns = out.view(-1, n)[:, first : first + len(strip)]
+        if epilogue is None:
+            torch.mm(rows, strip.T, out=columns)
+        else:
+            torch.addmm(epilogue.bias.detach().view(-1)[first : first + len(strip)], rows, strip.T, out=columns)
+    return out
