@@ -87,3 +87,21 @@ def test_an_offset_that_was_cast_counts_at_its_value(device, dtype):
         gemv = F.gemv_4bit(x, packed, state=state)
         results.append((F.matmul_4bit(x, packed, state), F.dequantize_4bit(packed, state), gemv))
     torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda state: state.absmax.untyped_storage().resize_(0), "no memory of its own"),
+        (lambda state: state.absmax.resize_(7), "must hold 8 elements"),
+        (lambda state: setattr(state, "blocksize", 32), "must hold 16 elements"),
+        (lambda state: setattr(state, "shape", (9, 64)), "stated shape"),
+        (lambda state: setattr(state, "quant_type", "nf5"), "quant_type must be"),
+    ],
+)
+def test_dequantizing_notices_a_change(device, change, message):
+    packed, state = F.quantize_nf4(torch.randn(8, 64, device=device))
+    assert torch.equal(F.dequantize_4bit(packed, state), F.dequantize_4bit(packed, state))
+    change(state)
+    with pytest.raises((RuntimeError, ValueError), match=message):
+        F.dequantize_4bit(packed, state)

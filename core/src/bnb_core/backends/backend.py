@@ -43,6 +43,10 @@ class Backend:
     # Besides that of the input, the dtypes in which products take a bias. They round it to the input's first.
     bias_dtypes: tuple[torch.dtype, ...] = ()
 
+    def new_empty(self, like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Memory for a result, on the device of `like`."""
+        return like.new_empty(shape, dtype=dtype)
+
     # Blocks
 
     def quantize_4bit(self, x: Tensor, form: Form4) -> Weight4:

@@ -26,7 +26,9 @@ def nest(state: QuantState, blocksize: int) -> None:
 
 
 def _book(code: Tensor | None, device: torch.device) -> Tensor:
-    return shared_book("signed", device) if code is None else code.to(device, torch.float32)
+    if code is None:
+        return shared_book("signed", device)
+    return code if code.dtype is torch.float32 and code.device == device else code.to(device, torch.float32)
 
 
 def quantize_blockwise(

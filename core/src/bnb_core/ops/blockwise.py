@@ -48,11 +48,6 @@ def _check_dequantize(
     )
 
 
-def _dequantize(codes: Tensor, scales: Scales, book: Tensor, out: Tensor) -> Tensor:
-    backend_for(codes).dequantize_8bit(codes, scales, book, out)
-    return out
-
-
 def _fake_dequantize(A: Tensor, absmax: Tensor, code: Tensor, blocksize: int, dtype: torch.dtype) -> Tensor:
     _check_dequantize(A, absmax, code, blocksize, dtype)
     return A.new_empty(A.shape, dtype=dtype)
@@ -63,7 +58,9 @@ _DEQUANTIZE = "Tensor A, Tensor absmax, Tensor code, int blocksize, ScalarType d
 
 @operator(f"dequantize_blockwise({_DEQUANTIZE}) -> Tensor", _fake_dequantize)
 def dequantize_blockwise(A: Tensor, absmax: Tensor, code: Tensor, blocksize: int, dtype: torch.dtype) -> Tensor:
-    return _dequantize(*_check_dequantize(A, absmax, code, blocksize, dtype), A.new_empty(A.shape, dtype=dtype))
+    (codes, scales, book), backend = _check_dequantize(A, absmax, code, blocksize, dtype), backend_for(A)
+    backend.dequantize_8bit(codes, scales, book, out := backend.new_empty(A, A.shape, dtype))
+    return out
 
 
 @operator(f"dequantize_blockwise.out({_DEQUANTIZE}, Tensor! out) -> ()", fake_out(_fake_dequantize))
@@ -73,4 +70,4 @@ def dequantize_blockwise_out(
     inputs = _check_dequantize(A, absmax, code, blocksize, dtype)
     check_out("out", out, dtype, A.shape, A.device)
     with contiguous_output(out) as buffer:
-        _dequantize(*inputs, buffer)
+        backend_for(A).dequantize_8bit(*inputs, buffer)

@@ -1,7 +1,7 @@
 """The operators that quantize to 4 bits and back."""
 
 from collections.abc import Sequence
-from typing import Any
+from operator import is_
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from ..formats.weight4 import Form4, Weight4
 from .blockwise import dequantize_blockwise
 from .checks import BLOCK_SIZES, FLOATS, check_choice, check_out, check_weight_memory, checked_weight, contiguous_output
 from .library import fake_out, needs_dispatcher, operator
+from .prepared import facts_of, recall, remember
 
 STORAGE_DTYPES = (torch.uint8, torch.int8, *FLOATS)
 
@@ -80,15 +81,20 @@ def dequantize(weight: Weight4, dtype: torch.dtype, out: Tensor | None = None) -
 
 def _dequantize(weight: Weight4, dtype: torch.dtype, out: Tensor | None) -> Tensor:
     check_choice("The result's dtype", dtype, FLOATS)
-    check_weight_memory(weight)
-    device = weight.packed.device
-    weight, backend = checked_weight(weight, device), backend_on(device)
+    packed, (blocksize, absmax, codes, book, offset, group), shape, quant_type, codebook = weight
+    device, operands = packed.device, (packed, absmax, codes, book, offset, codebook)
+    backend, facts = backend_on(device), facts_of(operands, quant_type, blocksize, group, *shape)
+    if not recall(absmax, "dequantize", facts):
+        check_weight_memory(weight)
+        weight = checked_weight(weight, device)
+        # An operand that was copied for this call does not last.
+        if all(map(is_, weight.tensors, operands)):
+            remember(absmax, "dequantize", facts, True)
     if out is None:
-        sizes: Sequence[Any] = weight.shape or ((),)
-        out = weight.packed.new_empty(*sizes, dtype=dtype)  # separate sizes are parsed quicker
+        out = backend.new_empty(packed, shape, dtype)
         backend.dequantize_4bit(weight, out)
         return out
-    check_out("out", out, dtype, weight.shape, device)
+    check_out("out", out, dtype, shape, device)
     with contiguous_output(out) as buffer:
         backend.dequantize_4bit(weight, buffer)
     return out

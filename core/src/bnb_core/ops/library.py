@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from itertools import compress
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
@@ -69,8 +70,8 @@ class _Registered:
         self.registered: Callable[..., Any] = getattr(packet, overload or "default")
         arguments = arguments_of(self.registered)
         self._defaults = tuple(each.default_value for each in arguments)
-        tensors = [(at, each.name) for at, each in enumerate(arguments) if str(each.type) in _TENSOR_TYPES]
-        self._tensors = [at for at, _ in tensors]
+        self._is_tensor = [str(each.type) in _TENSOR_TYPES for each in arguments]
+        tensors = [(at, each.name) for at, each in enumerate(arguments) if self._is_tensor[at]]
         # A differentiable product checks its operands only when they change.
         self._to_check = [] if operator.derivative else tensors
 
@@ -84,12 +85,9 @@ class _Registered:
 
     def call(self, *args: Any) -> Any:
         """What `registered` does, without the dispatcher where nothing needs it."""
-        if self._needs_dispatcher(args):
+        if needs_dispatcher(*compress(args, self._is_tensor)):
             return self.registered(*map(traceable, args))
         return self._apply(self._compute, args) if self._operator.derivative else self._compute(*args)
-
-    def _needs_dispatcher(self, args: tuple[Any, ...]) -> bool:
-        return needs_dispatcher(*[args[at] for at in self._tensors if at < len(args)])
 
     def _compute(self, *args: Any) -> Any:
         for at, name in self._to_check:
@@ -105,7 +103,7 @@ class _Registered:
 
     def _differentiate(self, *args: Any) -> Any:
         # Compiled graphs come this way, and a second pass through the dispatcher would cost them as much as a launch.
-        direct = self._operator.derivative and not self._needs_dispatcher(args)
+        direct = self._operator.derivative and not needs_dispatcher(*compress(args, self._is_tensor))
         return self._apply(self._compute if direct else self._redispatch, args)
 
     def _redispatch(self, *args: Any) -> Any:

@@ -19,6 +19,7 @@ from .matmul4.plan import Plan
 from .optim import launch as optim
 from .runtime import paging
 from .runtime.gpu import TYPE_NAMES, Gpu, gpu_at
+from .runtime.launcher import allocator
 
 # The shared memory that a CTA can have on every GPU from sm_80 on.
 _PORTABLE_SHARED_BYTES = 99 << 10
@@ -92,6 +93,9 @@ class CudaBackend(DriverOnly):
     def with_plan(self, plan: Plan) -> "CudaBackend":
         """Runs every 4-bit product by one of `matmul4.plan.candidates`. A product that it does not fit raises."""
         return CudaBackend(self.gpu, plan)
+
+    def new_empty(self, like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return allocator(self.gpu.index, dtype, *shape)(like)
 
     def quantize_4bit(self, x: Tensor, form: Form4) -> Weight4:
         quantize = codec.search_4bit if form.search else codec.quantize_4bit

@@ -5,7 +5,7 @@ import math
 import struct
 
 import torch
-from torch import Tensor
+from torch import Tensor, float32, uint8
 
 from ...formats.four_bit_types import FOUR_BIT_TYPES, FourBitType
 from ...formats.scale_search import candidates
@@ -15,7 +15,7 @@ from ...formats.weight4 import Weight4
 from ...plugins.cuda.table.codec import BIAS, DEQUANTIZE_THREADS, GROUPS_PER_THREAD, QUANTIZE_THREADS, SCALES
 from ...plugins.cuda.table.scale_search import CTAS_PER_MULTIPROCESSOR
 from .runtime.gpu import TYPE_NAMES, Gpu
-from .runtime.launcher import Argument, Grid
+from .runtime.launcher import Argument, Grid, allocator
 
 _QUANTIZE_SPAN = QUANTIZE_THREADS * GROUPS_PER_THREAD * 8
 _DEQUANTIZE_SPAN = DEQUANTIZE_THREADS * GROUPS_PER_THREAD * 8
@@ -54,38 +54,33 @@ def pack_bias(bias: Tensor | None) -> bytes:
     return _pack_bias(bias.data_ptr(), bias.dtype is torch.float32, bias.dtype is torch.float16)
 
 
-def _quantize(gpu: Gpu, kernel: str, x: Tensor, blocksize: int, most_ctas: int, **arguments: Argument) -> Tensor:
-    """Returns each block's absmax."""
+def _quantize(gpu: Gpu, kernel: str, x: Tensor, blocksize: int, most_ctas: int, more: dict[str, Argument]) -> Tensor:
+    """Returns each block's absmax. `more` has the arguments that are particular to the kernel."""
     n, block_shift = x.numel(), blocksize.bit_length() - 1
-    absmax = x.new_empty(ceil_div(n, blocksize), dtype=torch.float32)
+    absmax = allocator(gpu.index, float32, ceil_div(n, blocksize))(x)
     if n:
-        launch, grid = gpu.kernel(kernel), (min(ceil_div(n, _QUANTIZE_SPAN), most_ctas), 1, 1)
-        launch(
-            grid, QUANTIZE_THREADS, x=x.data_ptr(), absmax=absmax.data_ptr(), n=n, block_shift=block_shift, **arguments
-        )
+        more["x"], more["absmax"], more["n"], more["block_shift"] = x.data_ptr(), absmax.data_ptr(), n, block_shift
+        gpu.kernel(kernel).launch((min(ceil_div(n, _QUANTIZE_SPAN), most_ctas), 1, 1), QUANTIZE_THREADS, 0, more)
     return absmax
 
 
 def quantize_4bit(gpu: Gpu, x: Tensor, blocksize: int, quant_type: str) -> tuple[Tensor, Tensor]:
-    packed = x.new_empty((x.numel() + 1) // 2, dtype=torch.uint8)
-    kernel, most_ctas = f"quantize_4bit_{TYPE_NAMES[x.dtype]}", 32 * gpu.multiprocessors
-    return packed, _quantize(gpu, kernel, x, blocksize, most_ctas, packed=packed.data_ptr(), **_SEARCHES[quant_type])
+    packed = allocator(gpu.index, uint8, (x.numel() + 1) // 2)(x)
+    kernel, more = f"quantize_4bit_{TYPE_NAMES[x.dtype]}", {**_SEARCHES[quant_type], "packed": packed.data_ptr()}
+    return packed, _quantize(gpu, kernel, x, blocksize, 32 * gpu.multiprocessors, more)
 
 
 def search_4bit(gpu: Gpu, x: Tensor, blocksize: int, quant_type: str) -> tuple[Tensor, Tensor]:
-    packed, (ratios, inverses, _) = x.new_empty((x.numel() + 1) // 2, dtype=torch.uint8), candidates(quant_type)
-    return packed, _quantize(
-        gpu,
-        f"search_4bit_{TYPE_NAMES[x.dtype]}",
-        x,
-        blocksize,
-        CTAS_PER_MULTIPROCESSOR * gpu.multiprocessors,
-        packed=packed.data_ptr(),
-        errors=_errors(quant_type, x.device).data_ptr(),
-        ratios=ratios.tobytes(),
-        inverses=inverses.tobytes(),
+    packed, (ratios, inverses, _) = allocator(gpu.index, uint8, (x.numel() + 1) // 2)(x), candidates(quant_type)
+    more = {
         **_SEARCHES[quant_type],
-    )
+        "packed": packed.data_ptr(),
+        "errors": _errors(quant_type, x.device).data_ptr(),
+        "ratios": ratios.tobytes(),
+        "inverses": inverses.tobytes(),
+    }
+    kernel = f"search_4bit_{TYPE_NAMES[x.dtype]}"
+    return packed, _quantize(gpu, kernel, x, blocksize, CTAS_PER_MULTIPROCESSOR * gpu.multiprocessors, more)
 
 
 @functools.cache
@@ -95,28 +90,25 @@ def _errors(quant_type: str, device: torch.device) -> Tensor:
 
 
 def _quantize_by_codebook(
-    gpu: Gpu, kernel: str, x: Tensor, codebook: Tensor, blocksize: int, **arguments: Argument
+    gpu: Gpu, kernel: str, x: Tensor, codebook: Tensor, blocksize: int, more: dict[str, Argument]
 ) -> tuple[Tensor, Tensor]:
-    codes = x.new_empty(x.shape, dtype=torch.uint8)
+    codes = allocator(gpu.index, uint8, *x.shape)(x)
+    more["codes"], more["codebook"] = codes.data_ptr(), codebook.data_ptr()
     # Each CTA first builds a search table, so there are only as many as fit at once.
-    most_ctas = 2 * gpu.multiprocessors
-    return codes, _quantize(
-        gpu, kernel, x, blocksize, most_ctas, codes=codes.data_ptr(), codebook=codebook.data_ptr(), **arguments
-    )
+    return codes, _quantize(gpu, kernel, x, blocksize, 2 * gpu.multiprocessors, more)
 
 
 def quantize_8bit(gpu: Gpu, x: Tensor, book: Tensor, blocksize: int) -> tuple[Tensor, Tensor]:
-    return _quantize_by_codebook(gpu, f"quantize_8bit_{TYPE_NAMES[x.dtype]}", x, book, blocksize)
+    return _quantize_by_codebook(gpu, f"quantize_8bit_{TYPE_NAMES[x.dtype]}", x, book, blocksize, {})
 
 
 def quantize_scales(gpu: Gpu, scales: Tensor, book: Tensor, group: int) -> Nested:
     """Needs at least one scale."""
-    mean, offset, own = scales.mean(), scales.new_empty(()), torch.empty_like(book)
-    results = {"offset_out": offset.data_ptr(), "codebook_out": own.data_ptr()}
-    codes, absmax = _quantize_by_codebook(
-        gpu, "quantize_scales", scales, book, group, mean=mean.data_ptr(), nan_code=NAN_CODE, **results
-    )
-    return Nested(codes, absmax, own, offset)
+    mean, offset = scales.mean(), allocator(gpu.index, float32)(scales)
+    own = allocator(gpu.index, float32, *book.shape)(book)
+    more: dict[str, Argument] = {"mean": mean.data_ptr(), "nan_code": NAN_CODE}
+    more["offset_out"], more["codebook_out"] = offset.data_ptr(), own.data_ptr()
+    return Nested(*_quantize_by_codebook(gpu, "quantize_scales", scales, book, group, more), own, offset)
 
 
 def dequantize_grid(n: int) -> Grid:
@@ -126,26 +118,26 @@ def dequantize_grid(n: int) -> Grid:
 def dequantize_4bit(gpu: Gpu, weight: Weight4, out: Tensor, first: int = 0) -> None:
     """Fill `out` with the elements from `first` on, which is a multiple of 8. It takes no explicit codebook."""
     if n := out.numel():
-        gpu.kernel(f"dequantize_4bit_{TYPE_NAMES[out.dtype]}")(
-            dequantize_grid(n),
-            DEQUANTIZE_THREADS,
-            packed=weight.packed.data_ptr(),
-            out=out.data_ptr(),
-            first=first,
-            n=n,
-            scales=pack_scales(weight.scales),
-            codebook=CODEBOOKS[weight.quant_type],
-        )
+        arguments: dict[str, Argument] = {
+            "packed": weight.packed.data_ptr(),
+            "out": out.data_ptr(),
+            "first": first,
+            "n": n,
+            "scales": pack_scales(weight.scales),
+            "codebook": CODEBOOKS[weight.quant_type],
+        }
+        kernel = gpu.kernel(f"dequantize_4bit_{TYPE_NAMES[out.dtype]}")
+        kernel.launch(dequantize_grid(n), DEQUANTIZE_THREADS, 0, arguments)
 
 
 def dequantize_8bit(gpu: Gpu, codes: Tensor, scales: Scales, book: Tensor, out: Tensor) -> None:
     if n := out.numel():
-        gpu.kernel(f"dequantize_8bit_{TYPE_NAMES[out.dtype]}")(
-            dequantize_grid(n),
-            DEQUANTIZE_THREADS,
-            codes=codes.data_ptr(),
-            out=out.data_ptr(),
-            n=n,
-            scales=pack_scales(scales),
-            codebook=book.data_ptr(),
-        )
+        arguments: dict[str, Argument] = {
+            "codes": codes.data_ptr(),
+            "out": out.data_ptr(),
+            "n": n,
+            "scales": pack_scales(scales),
+            "codebook": book.data_ptr(),
+        }
+        kernel = gpu.kernel(f"dequantize_8bit_{TYPE_NAMES[out.dtype]}")
+        kernel.launch(dequantize_grid(n), DEQUANTIZE_THREADS, 0, arguments)

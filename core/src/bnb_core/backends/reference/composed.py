@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 def transposed_product(
     backend: Backend, x: Tensor, weight: Weight4, starts: Tensor | None, epilogue: Epilogue | None
 ) -> Tensor:
-    dense = x.new_empty(*weight.shape)
+    dense = backend.new_empty(x, weight.shape, x.dtype)
     backend.dequantize_4bit(weight, dense)
     with without_autocast(x):
         out = x @ dense

@@ -1,6 +1,7 @@
 """Launches one kernel on torch's current stream, in as little host time as Python allows."""
 
 import ctypes
+import functools
 import math
 import struct
 import threading
@@ -36,8 +37,10 @@ def address(tensor: torch.Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
+@functools.lru_cache(1024)
 def allocator(index: int, dtype: torch.dtype, *shape: int) -> Callable[[torch.Tensor], torch.Tensor]:
     """`like.new_empty(shape, dtype=dtype)` for a tensor on GPU `index`, in half the time."""
+    shape = tuple(map(int, shape))  # a stated shape may hold NumPy's integers
     strides = tuple([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
 
     def allocate(like: torch.Tensor) -> torch.Tensor:
@@ -106,11 +109,17 @@ class Launcher:
         self, grid: Grid, threads: int, shared_bytes: int = 0, /, *positional: Argument, **arguments: Argument
     ) -> None:
         """Launch once."""
+        if positional:
+            arguments = dict(zip(self._names, positional, strict=True))
+        self.launch(grid, threads, shared_bytes, arguments)
+
+    def launch(self, grid: Grid, threads: int, shared_bytes: int, arguments: dict[str, Argument]) -> None:
+        """The same, a microsecond quicker."""
         try:
-            values = positional or self._in_order(arguments)
+            values = self._in_order(arguments)
         except KeyError:
             values = ()
-        if len(values) != len(arguments or positional) or not values:
+        if len(values) != len(arguments) or not values:
             check_names(f"A launch of {self.name}", self._kernel.params, arguments)
         layout, stream = self._plain, current_stream(self._index)
         buffer, pointers = layout.buffer.parts
