@@ -7,7 +7,7 @@ import torch
 import harness
 from bnb_core import functional as F
 from bnb_core import optim
-from bnb_core.ops.int8 import int8_linear
+from bnb_core.ops.matmul8 import int8_linear
 
 N, K, TIMES = 14336, 4096, 10
 

@@ -44,6 +44,7 @@ class Planner:
         self._has_gemm = has_gemm and experts == 1
         self._most_tokens: Mapping[str, float] = _MOST_TOKENS[granule] if self._has_gemm else {}
         self._choices: dict[Problem, _Choice | None] = {}
+        self._plans: dict[Problem, Plan] = {}
 
     def plan(self, m: int) -> Plan | None:
         """None if no tensor-core kernel serves, or if the caller `has_gemm` and that is quicker."""
@@ -54,7 +55,8 @@ class Planner:
             self._choose(self._neighbours(m, problem))
         if (choice := self._choices[problem]) is None:
             return None
-        plan = choice.winners.plan(choice.position, problem.n, problem.k)
+        if (plan := self._plans.get(problem)) is None:
+            plan = self._plans[problem] = choice.winners.plan(choice.position, problem.n, problem.k)
         if plan.splits > 1 and m * problem.n >= 1 << 31:
             return None
         is_close = self._has_gemm and m > _CLOSE_TOKENS

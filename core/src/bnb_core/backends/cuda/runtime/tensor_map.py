@@ -1,14 +1,13 @@
 """Tensor maps: the descriptors by which Hopper's Tensor Memory Accelerator (TMA) copies tiles."""
 
 import ctypes
-import functools
 import threading
 from ctypes import c_uint32, c_uint64, c_void_p
 
 from ....plugins.cuda import driver
 
 _MAP_BYTES, _MAP_ALIGNMENT = 128, 64
-_ADDRESSES_KEPT = 8
+_ADDRESSES_KEPT = 16
 _UINT8 = 0
 _SWIZZLES = {64: 2, 128: 3}
 _FETCH_128_BYTES = 2  # CU_TENSOR_MAP_L2_PROMOTION_L2_128B
@@ -56,19 +55,25 @@ class TensorMap:
     def __init__(
         self, device: driver.Device, rows: int, row_bytes: int, width: int, box_rows: int, box_planes: int
     ) -> None:
-        replace_address, last = driver.library().cuTensorMapReplaceAddress, b""
+        self._shape = device, rows, row_bytes, width, box_rows, box_planes
+        self._replace_address, self._last = driver.library().cuTensorMapReplaceAddress, b""
+        self._recent: dict[int, bytes] = {}
 
-        def at(address: int) -> bytes:
-            nonlocal last
-            scratch = _scratch.map
-            scratch.raw = encoded = last
-            # The driver may refuse a thread that has no context yet. Encoding lends it one, and reports real errors.
-            if encoded and not replace_address(scratch, c_void_p(address)):
-                return scratch.raw
-            last = encoded = planes(device, rows, row_bytes, width, box_rows, box_planes, address)
-            return encoded
+    def at(self, address: int) -> bytes:
+        if (encoded := self._recent.get(address)) is None:
+            if len(self._recent) >= _ADDRESSES_KEPT:
+                self._recent.clear()
+            encoded = self._recent[address] = self.moved_to(address)
+        return encoded
 
-        self.at = functools.lru_cache(_ADDRESSES_KEPT)(at)
+    def moved_to(self, address: int) -> bytes:
+        scratch = _scratch.map
+        scratch.raw = encoded = self._last
+        # The driver may refuse a thread that has no context yet. Encoding lends it one, and reports real errors.
+        if encoded and not self._replace_address(scratch, c_void_p(address)):
+            return scratch.raw
+        self._last = encoded = planes(*self._shape, address)
+        return encoded
 
 
 class Placed(dict[TensorMap, bytes]):
@@ -80,5 +85,5 @@ class Placed(dict[TensorMap, bytes]):
         self.address = address
 
     def __missing__(self, tensor_map: TensorMap) -> bytes:
-        encoded = self[tensor_map] = tensor_map.at(self.address)
+        encoded = self[tensor_map] = tensor_map.moved_to(self.address)
         return encoded
