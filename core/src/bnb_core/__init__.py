@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from .models.dequantization import dequantize as dequantize
     from .models.evaluation import evaluate as evaluate
     from .models.explain import explain as explain
+    from .models.sharding import shard as shard
 
 # Whatever needs torch loads on first use, so that `plugins` and the doctor work where torch is broken.
 # Each public name, and the module that it is or comes from:
@@ -39,6 +40,7 @@ _LAZY = {
     "ops": "ops",
     "optim": "optim",
     "quantize": "models.conversion",
+    "shard": "models.sharding",
 }
 
 

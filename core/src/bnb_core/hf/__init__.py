@@ -7,12 +7,16 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from .config import QuantizationConfig as QuantizationConfig
     from .loading import from_pretrained as from_pretrained
+    from .lora import get_peft_model as get_peft_model
+    from .lora import load_peft_model as load_peft_model
     from .merging import merge as merge
 
 # Each public name, its module, and the library that it needs. A user of diffusers may have neither.
 _LAZY = {
     "QuantizationConfig": ("config", "transformers"),
     "from_pretrained": ("loading", "safetensors"),
+    "get_peft_model": ("lora", "peft"),
+    "load_peft_model": ("lora", "peft"),
     "merge": ("merging", "peft"),
 }
 

@@ -5,7 +5,6 @@ whose `modules` maps names to formats. In those names `*` stands for any number.
 """
 
 import dataclasses
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -16,7 +15,7 @@ from torch import nn
 from ..functional.stored_state import dtype_name
 from ..models.dequantization import float_dtype
 from ..models.layer_formats import Format, FourBit, Int8, format_of, layer_format
-from ..models.layer_search import expert_projections, is_transposed_linear, kept_by_model
+from ..models.layer_search import expert_projections, generic_name, is_transposed_linear, kept_by_model
 from ..models.records import library_of
 from ..nn import Experts4bit, Linear4bit, Linear8bitLt
 
@@ -74,10 +73,6 @@ def _short_name(model: nn.Module, key: str) -> str:
     return key.removeprefix(f"{getattr(model, 'base_model_prefix', '')}.").removesuffix(".weight")
 
 
-def _generic(name: str) -> str:
-    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
-
-
 def linear_names(model: nn.Module) -> list[str]:
     modules = model.named_modules(remove_duplicate=False)
     return [name for name, module in modules if isinstance(module, nn.Linear) or is_transposed_linear(module)]
@@ -87,7 +82,7 @@ def marked_entry(model: nn.Module, plan: Plan) -> dict[str, Any]:
     dense = [key for key, _ in model.named_parameters(remove_duplicate=False) if key not in plan]
     groups: dict[str, dict[str, Format | None]] = defaultdict(dict)
     for key in [*plan, *dense]:
-        groups[_generic(_short_name(model, key))][_short_name(model, key)] = plan.get(key)
+        groups[generic_name(_short_name(model, key))][_short_name(model, key)] = plan.get(key)
     modules: dict[str, Any] = {}
     for generic, group in groups.items():
         named = {generic: next(iter(group.values()))} if len(set(group.values())) == 1 else group
@@ -99,7 +94,7 @@ def marked_plan(model: nn.Module, modules: Mapping[str, Mapping[str, Any]]) -> P
     """The inverse of `marked_entry`, for the unquantized model."""
     forms = {name: from_options(options) for name, options in modules.items()}
     names = {key: _short_name(model, key) for key, _ in model.named_parameters(remove_duplicate=False)}
-    found = {key: forms.get(name) or forms.get(_generic(name)) for key, name in names.items()}
+    found = {key: forms.get(name) or forms.get(generic_name(name)) for key, name in names.items()}
     return {key: form for key, form in found.items() if form}
 
 

@@ -21,6 +21,7 @@ from ..models.layer_search import matches
 from ..nn import Experts4bit
 from ..nn.quantized_module import QuantizedModule
 from ..ops.checks import FLOATS, check_choice
+from .lora_experts import ParamWrapper
 from .requantizing import Requantizing
 
 _HALVES = torch.bfloat16, torch.float16
@@ -66,6 +67,10 @@ def merge(
 def merged_weight(wrapper: Any, layer: Any, adapters: Sequence[str]) -> Tensor:
     """The float32 weight of a quantized `layer`, plus what `wrapper` adds to it. The layer's bias is updated."""
     weight = decoded(layer, torch.float32)
+    if isinstance(wrapper, ParamWrapper):
+        for update in wrapper.unmerged_updates(layer, adapters):
+            weight.baddbmm_(update.b.to(weight), update.a.to(weight), alpha=update.scale)
+        return weight
     for name in adapters:
         if name not in wrapper.lora_A or name in wrapper.merged_adapters:
             continue

@@ -33,6 +33,8 @@ class Placing:
         self.shapes = {key: as_rows(_split(model, key)[0], model.get_parameter(key)).shape for key in plan}
         self.weights: dict[str, Any] = {}
         self.errors: list[str] = []
+        # Under tensor parallelism, this process's part of a module's weights.
+        self.shares: dict[str, Any] = {}
 
     def stored_bytes(self, key: str) -> float:
         form = self.plan[key]
@@ -56,12 +58,20 @@ class Placing:
                 raise ValueError(f"Its shape is {tuple(weight.shape)}, but the model's is {tuple(self.shapes[key])}")
             (form := self.plan[key]).check(weight)
             if self._search and isinstance(form, FourBit):
-                self.weights[key] = Params4bit.from_packed(*Format.of(form).search(weight))
+                self.weights[key] = self._own_part(key, Params4bit.from_packed(*Format.of(form).search(weight)))
             else:
-                self.weights[key] = form.parameter(weight)
+                self.weights[key] = self._own_part(key, form.parameter(weight))
         except ValueError as error:
             self.errors.append(f"Cannot quantize {key}. {error}")
         self.stand_in(key)
+
+    def _own_part(self, key: str, weight: Any) -> Any:
+        if not (share := self.shares.get(key.rpartition(".")[0])):
+            return weight
+        from ..nn.parallel import share_of
+
+        share.check(key, self.shapes[key], weight.blocksize)
+        return share_of(weight, share)
 
     def read(self, groups: Mapping[str, Mapping[str, Tensor]]) -> None:
         """Take every weight from a quantized checkpoint. Nothing is copied yet."""
@@ -85,12 +95,17 @@ class Placing:
             placement = reclaim(old)
             weights = [self.weights.pop(key) for key in keys]
             if devices is not None:
-                weights = [weight.to(devices[key], copy=True) for key, weight in zip(keys, weights, strict=True)]
+                parts = map(self._own_part, keys, weights)
+                weights = [part.to(devices[key], copy=True) for key, part in zip(keys, parts, strict=True)]
             new: nn.Module
             if isinstance(form, FourBit) and not is_linear:
                 new = experts_for(old, weights, form.compute_dtype)
             else:
                 new = linear_for(old, form, weights[0])
+            if share := self.shares.get(name):
+                from ..models.sharding import parallel_module
+
+                new = parallel_module(new, weights, share)
             replace(self.model, [name], {old: new})
             if placement:
                 placement.apply(new)

@@ -67,12 +67,17 @@ class Quantizer(HfQuantizer):
             self._placing.read(groups)
             self._hide(model, [checkpoint.full_key(key, suffix) for key in plan for suffix in groups[key]])
         self._leave_out_disk(self._placing)
+        if _is_parallel(model):
+            from .parallel import load_in_shares
+
+            self._undo.append(load_in_shares(self._placing).remove)
 
     def _hide(self, model: Any, keys: list[str]) -> None:
         """Keep transformers from loading, or reporting, the tensors that have been read here."""
         assert self._placing is not None
         planned = list(self._placing.plan)
-        for key in planned:
+        # accelerate cannot dispatch weights without data. For tensor parallelism, transformers needs their shapes.
+        for key in () if _is_parallel(model) else planned:
             self._placing.stand_in(key)
 
         def drop(module: nn.Module, state_dict: dict[str, Any], *rest: object) -> None:
@@ -161,9 +166,19 @@ class Quantizer(HfQuantizer):
             return None, {}
         update_record(model)
         is_plain = not isinstance(self.quantization_config, QuantizationConfig)
-        tensors = checkpoint.saved_tensors(model, model.state_dict(), is_plain)
+        tensors = model.state_dict()
+        if any(hasattr(module, "share") for module in model.modules()):
+            from .parallel import gathered
+
+            tensors = gathered(model, tensors)
+        tensors = checkpoint.saved_tensors(model, tensors, is_plain)
         _keep_packed_weights_whole(model, [key for key, _, _ in quantized_layers(model)], is_plain)
         return tensors, {}
+
+
+def _is_parallel(model: Any) -> bool:
+    config = getattr(model.config, "distributed_config", None)
+    return any((getattr(config, f"{kind}_size", None) or 1) > 1 for kind in ("tp", "ep", "dp", "fsdp", "pp"))
 
 
 def _is_under(key: str, name: str) -> bool:

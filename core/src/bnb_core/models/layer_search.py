@@ -90,6 +90,11 @@ def find_experts(model: nn.Module, skip: list[str]) -> list[list[str]]:
     return [group for module, group in wanted.items() if _is_replaceable(module)]
 
 
+def generic_name(name: str) -> str:
+    """A dotted name with `*` for each number."""
+    return ".".join("*" if part.isdigit() else part for part in name.split("."))
+
+
 def matches(name: str, pattern: str) -> bool:
     """Whether a glob fits any run of a dotted name."""
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")

@@ -1,10 +1,13 @@
 """Mixtures of experts with 4-bit weights."""
 
-from typing import Protocol, cast
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor, nn
 
+from .._torch.autocast import autocast_dtype
+from .._torch.grouped import ALIGNMENT, grouped_mm
 from .._torch.versions import compiled_if_possible
 from ..functional.grouped import grouped_matmul_4bit
 from ..ops.checks import check_memory
@@ -44,10 +47,30 @@ class GroupedLinear4bit(Module4bit):
             return y
         if not needs_dispatcher(bias):
             check_memory("The bias", bias)
-        return y + bias.index_select(0, experts).to(y.dtype)
+        return y + self._biases(bias).index_select(0, experts).to(y.dtype)
+
+    def _biases(self, bias: Tensor) -> Tensor:
+        """Those of the experts that this layer holds."""
+        return bias
 
     def extra_repr(self) -> str:
         return f"{self.num_experts} x ({self.in_features} -> {self.out_features}), bias={self.bias is not None}"
+
+
+class LowRank(NamedTuple):
+    """Adds `scale`·b[e]·a[e] to the weight of each expert e, on one `side` of `Experts4bit`: "up" or "down"."""
+
+    side: str
+    a: Tensor  # (experts, rank, in_features)
+    b: Tensor  # (experts, out_features, rank)
+    scale: float
+
+    def product(self, x: Tensor, ends: Tensor) -> Tensor:
+        """What this adds to the result for rows that are sorted by expert."""
+        a, b = (each.to(x.dtype, memory_format=torch.contiguous_format) for each in (self.a, self.b))
+        if padding := -a.shape[1] % ALIGNMENT:
+            a, b = nn.functional.pad(a, (0, 0, 0, padding)), nn.functional.pad(b, (0, padding))
+        return grouped_mm(grouped_mm(x, a.contiguous().mT, ends) * self.scale, b.contiguous().mT, ends)
 
 
 class _Activations(Protocol):
@@ -74,7 +97,9 @@ class Experts4bit(nn.Module):
         self.num_experts = up.num_experts
         self.compute_dtype = compute_dtype
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    def forward(
+        self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, updates: Sequence[LowRank] = ()
+    ) -> Tensor:
         """For each token of (tokens, hidden), the sum of its (tokens, top_k) experts' results times their weights."""
         tokens, top_k = hidden_states.shape[0], top_k_index.shape[-1]
         if top_k_index.shape != (tokens, top_k) or top_k_weights.shape != (tokens, top_k):
@@ -83,15 +108,30 @@ class Experts4bit(nn.Module):
                 f"but they are {tuple(top_k_index.shape)} and {tuple(top_k_weights.shape)}"
             )
         experts, order = top_k_index.flatten().sort(stable=True)
-        later_experts = torch.arange(1, self.num_experts, dtype=experts.dtype, device=experts.device)
-        starts = torch.searchsorted(experts, later_experts, out_int32=True)
+        dtype = self.compute_dtype or hidden_states.dtype
+        if dtype is torch.float32:
+            dtype = autocast_dtype(hidden_states) or dtype
+        return self._mix(hidden_states.to(dtype), experts, order, top_k_weights, updates).to(hidden_states.dtype)
+
+    def _mix(self, x: Tensor, experts: Tensor, order: Tensor, weights: Tensor, updates: Sequence[LowRank]) -> Tensor:
+        """Choice `order[i]`, of all the tokens' flattened choices, is `experts[i]`. Choices left out add nothing."""
+        (tokens, top_k), dtype = weights.shape, x.dtype
+        later_experts = torch.arange(1, self.up.num_experts + 1, dtype=experts.dtype, device=experts.device)
+        ends = torch.searchsorted(experts, later_experts, out_int32=True)
+        starts = ends[:-1]
+
+        def project(side: str, x: Tensor) -> Tensor:
+            y: Tensor = getattr(self, side)(x, experts, starts)
+            for update in updates:
+                y = y + update.product(x, ends) if update.side == side else y
+            return y
 
         activations = cast(_Activations, self.activations)
-        x = hidden_states.index_select(0, order // top_k).to(self.compute_dtype or hidden_states.dtype)
-        x = self.up(x, experts, starts)
-        x = self.down(activations._apply_gate(x) if activations.has_gate else activations.act_fn(x), experts, starts)
+        x = project("up", x.index_select(0, order // top_k))
+        x = project("down", (activations._apply_gate(x) if activations.has_gate else activations.act_fn(x)).to(dtype))
         if getattr(activations, "has_post_expert_norm", False):
             x = activations._apply_post_expert_norm(x, experts)
         # Unsorting and then summing needs no atomic additions, so results repeat bit for bit.
-        x = torch.empty_like(x).index_copy_(0, order, x).view(tokens, top_k, x.shape[1])
-        return (x * top_k_weights.unsqueeze(2)).sum(1).to(hidden_states.dtype)
+        is_complete = self.up.num_experts == self.num_experts
+        unsorted = torch.empty_like(x) if is_complete else x.new_zeros(tokens * top_k, x.shape[1])
+        return (unsorted.index_copy_(0, order, x).view(tokens, top_k, x.shape[1]) * weights.unsqueeze(2)).sum(1)

@@ -1,0 +1,172 @@
+"""A model that is split among ranks computes, trains and saves as it does in one process."""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from peft import LoraConfig, get_peft_model_state_dict, set_peft_model_state_dict
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
+from transformers import AutoModelForCausalLM
+
+import bnb_core
+import bnb_core.hf
+from bnb_core.nn.module4 import Module4bit
+from hf.tiny import build, logits, needs_loader, tokens
+
+pytestmark = needs_loader
+# Four ranks need four heads of keys, and each rank whole blocks.
+SIZES = {"num_key_value_heads": 4, "head_dim": 64}
+KINDS = "qwen2", "qwen3_moe", "gpt_oss"
+
+
+def mesh(device):
+    return init_device_mesh(device, (dist.get_world_size(),))
+
+
+def quantized(kind, device="cpu"):
+    return bnb_core.quantize(build(kind, **SIZES), device=device, progress=False)
+
+
+def load(folder, **options):
+    from transformers.distributed import DistributedConfig
+
+    os.environ.update(RANK=str(dist.get_rank()), LOCAL_RANK="0", WORLD_SIZE=str(dist.get_world_size()))
+    config = DistributedConfig(tp_size=dist.get_world_size())
+    return bnb_core.hf.from_pretrained(AutoModelForCausalLM, folder, distributed_config=config, **options)
+
+
+def held(model):
+    """The bytes that codes and scales keep alive, for each layer."""
+    layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, Module4bit)}
+    return {
+        name: [tensor.untyped_storage().nbytes() for tensor in (layer.weight, layer.quant_state.absmax)]
+        for name, layer in layers.items()
+    }
+
+
+def whole(tensor):
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).cpu()
+
+
+def lora_gradients(model, adapter):
+    model.enable_input_require_grads()
+    model = bnb_core.hf.get_peft_model(model, LoraConfig(target_modules=r".*\.[qkvo]_proj|.*mlp\.\w+_proj", r=4))
+    if not adapter:
+        adapter |= {key: 0.05 * torch.randn_like(each) for key, each in get_peft_model_state_dict(model).items()}
+    set_peft_model_state_dict(model, adapter)
+    model(tokens(model.device), labels=tokens(model.device)).loss.backward()
+    return {name: whole(each.grad) for name, each in model.named_parameters() if each.requires_grad}
+
+
+def check_against_one_process(model, kind):
+    single, ranks, adapter = quantized(kind, model.device), dist.get_world_size(), {}
+    torch.testing.assert_close(logits(model), logits(single), atol=1e-3, rtol=0)
+    split = [name for name, layer in model.named_modules() if isinstance(layer, Module4bit) and hasattr(layer, "share")]
+    assert len(split) >= {"qwen2": 14, "qwen3_moe": 12, "gpt_oss": 4}[kind]
+    for name in split:
+        count = single.get_submodule(name).quant_state.shape.numel() // ranks
+        assert held(model)[name] == [count // 2, 4 * count // 64]
+    expected = lora_gradients(single, adapter)
+    assert all(gradient.any() for gradient in expected.values())
+    torch.testing.assert_close(lora_gradients(model, adapter), expected, atol=1e-4, rtol=1e-3)
+
+
+def shard_and_check(device, kind):
+    check_against_one_process(bnb_core.shard(quantized(kind, device), mesh(device)), kind)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_shard_matches_one_process(ranks, kind):
+    ranks.run(shard_and_check, kind)
+
+
+def quantize_while_loading(device, kind, folder):
+    model = load(folder / "dense", quantization_config=bnb_core.hf.QuantizationConfig())
+    model.save_pretrained(folder / "two")
+    check_against_one_process(model, kind)
+
+
+def load_quantized(device, kind, folder):
+    model = load(folder / "two")
+    model.save_pretrained(folder / "four")
+    check_against_one_process(model, kind)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_transformers_loads_saves_and_loads_at_another_size(two_ranks, four_ranks, tmp_path, kind):
+    build(kind, **SIZES).save_pretrained(tmp_path / "dense")
+    two_ranks.run(quantize_while_loading, kind, tmp_path)
+    four_ranks.run(load_quantized, kind, tmp_path)
+    single = AutoModelForCausalLM.from_pretrained(tmp_path / "four", device_map="cpu")
+    torch.testing.assert_close(logits(single), logits(quantized(kind)), atol=1e-5, rtol=0)
+
+
+class Gated(nn.Module):
+    def __init__(self, hidden=256):
+        super().__init__()
+        self.first, self.last = nn.Linear(96, 256), nn.Linear(256, 8)
+        self.gate_up, self.down = nn.Linear(256, 2 * hidden), nn.Linear(hidden, 256)
+
+    def forward(self, x):
+        gate, up = self.gate_up(self.first(x)).chunk(2, -1)
+        return self.last(self.down(gate.sigmoid() * up))
+
+
+PLAN = {"first": "colwise_gather_output", "gate_up": "packed_colwise", "down": "rowwise", "last": "rowwise_split_input"}
+
+
+def gated(device, seed=0, **sizes):
+    torch.manual_seed(seed)
+    return bnb_core.quantize(Gated(**sizes), device=device, progress=False)
+
+
+def results(model, device):
+    x = torch.linspace(-3, 3, 480, device=device).view(5, 96).requires_grad_()
+    y = model(x)
+    return y, *torch.autograd.grad(y.square().sum(), [x, *(layer.bias for layer in model.children())])
+
+
+def save_every_style(device, folder):
+    model = bnb_core.shard(gated(device), mesh(device), PLAN)
+    torch.testing.assert_close(results(model, device), results(gated(device), device), atol=1e-4, rtol=1e-4)
+    dcp.save(model.state_dict(), checkpoint_id=folder)
+
+
+def load_every_style(device, folder):
+    model = bnb_core.shard(gated(device, seed=1), mesh(device), PLAN)
+    dcp.load(state := model.state_dict(), checkpoint_id=folder)
+    model.load_state_dict(state)
+    torch.testing.assert_close(results(model, device), results(gated(device), device), atol=1e-4, rtol=1e-4)
+    model.load_state_dict(gated(device, seed=2).state_dict())
+    torch.testing.assert_close(results(model, device), results(gated(device, seed=2), device), atol=1e-4, rtol=1e-4)
+
+
+def test_a_distributed_checkpoint_loads_at_another_size(ranks, four_ranks, tmp_path):
+    ranks.run(save_every_style, tmp_path)
+    four_ranks.run(load_every_style, tmp_path)
+
+
+def refusals(device, folder):
+    model = gated(device, hidden=384)
+    with pytest.raises(ValueError, match=r"384 columns of down .* ranks work: 2, 3, 6\. For 4 ranks, .* blocksize=32"):
+        bnb_core.shard(model, mesh(device), PLAN)
+    with pytest.raises(ValueError, match="No module is named"):
+        bnb_core.shard(model, mesh(device), {"dowm": "rowwise"})
+    with pytest.raises(ValueError, match="a 4-bit layer takes one of"):
+        bnb_core.shard(model, mesh(device), {"down": "sequence_parallel"})
+    assert not any(hasattr(layer, "share") for layer in model.modules())
+    with pytest.raises(ValueError, match="is sharded, so nothing was changed"):
+        bnb_core.dequantize(bnb_core.shard(gated(device), mesh(device), PLAN))
+    with pytest.raises(ValueError, match=r"128 columns of model\.layers\.0\.self_attn\.o_proj.* ranks work: 2\."):
+        load(folder, quantization_config=bnb_core.hf.QuantizationConfig())
+    with pytest.raises(ValueError, match="only 4-bit layers can be split"):
+        load(folder, quantization_config=bnb_core.hf.QuantizationConfig(bits=8))
+
+
+def test_a_cut_inside_a_block_is_refused_with_the_sizes_that_work(four_ranks, tmp_path):
+    build("qwen2", num_key_value_heads=4).save_pretrained(tmp_path)
+    four_ranks.run(refusals, tmp_path)
