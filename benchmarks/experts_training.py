@@ -3,6 +3,7 @@
 import argparse
 import gc
 import tempfile
+from collections.abc import Callable
 
 import torch
 from peft import LoraConfig
@@ -14,6 +15,8 @@ import bnb_core.hf
 import harness
 
 SIZES = {"hidden_size": 2048, "moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8}
+# peft adds B·A to a whole stack for each call. Applying the factors to the rows instead is the harder baseline.
+NF4, PEFT, FACTORS = "NF4", "bf16, peft's adapters", "bf16, adapters as factors"
 
 
 class Blocks(torch.nn.Module):
@@ -31,17 +34,31 @@ class Blocks(torch.nn.Module):
         return x
 
 
-def _step(quantize: bool, options: argparse.Namespace) -> tuple[float, float, float]:
-    """Milliseconds for a forward, a backward and an optimizer's step, MB of weights, and MB at the peak."""
+class DenseStack(torch.nn.Module):
+    """Takes the place of a `GroupedLinear4bit`, so that the adapters stay factors beside bf16 weights."""
+
+    def __init__(self, layer: bnb_core.nn.GroupedLinear4bit) -> None:
+        super().__init__()
+        self.num_experts = layer.num_experts
+        self.register_buffer("weight", bnb_core.functional.dequantize_4bit(layer.weight.data, layer.quant_state))
+
+    def forward(self, x: torch.Tensor, experts: torch.Tensor, starts: torch.Tensor) -> torch.Tensor:
+        ends = torch.nn.functional.pad(starts, (0, 1), value=len(x))
+        return torch.nn.functional.grouped_mm(x, self.weight.mT, offs=ends)
+
+
+def training_step(kind: str, options: argparse.Namespace) -> tuple[Callable[[], None], float]:
+    """A forward, a backward and an optimizer's step, and the MB of frozen weights."""
     torch.manual_seed(0)
-    gc.collect()
     with torch.device(options.device):
         model = Blocks(options.blocks).bfloat16()
-    if quantize:
+    if kind != PEFT:
         bnb_core.quantize(model, progress=False)
-    weights = sum(tensor.nbytes for tensor in model.state_dict().values())
-    # On bf16 experts, these adapters are peft's own.
     model = bnb_core.hf.get_peft_model(model, LoraConfig(r=options.rank, target_modules=[]))
+    if kind == FACTORS:
+        for experts in [each for each in model.modules() if isinstance(each, bnb_core.nn.Experts4bit)]:
+            experts.up, experts.down = DenseStack(experts.up), DenseStack(experts.down)
+    weights = sum(tensor.nbytes for key, tensor in model.state_dict().items() if "lora_" not in key)
     optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 1e-5, fused=True)
     x = torch.randn(1, options.tokens, SIZES["hidden_size"], device=options.device).bfloat16().requires_grad_()
 
@@ -50,14 +67,20 @@ def _step(quantize: bool, options: argparse.Namespace) -> tuple[float, float, fl
         optimizer.step()
         optimizer.zero_grad()
 
+    return step, weights / 1e6
+
+
+def _training(kind: str, options: argparse.Namespace) -> list[str]:
+    gc.collect()
+    step, weights = training_step(kind, options)
     torch.cuda.reset_peak_memory_stats()
     time = harness.wall_time(step, calls=5)
     if options.profile:
-        with torch.profiler.profile() as profile:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             step()
             torch.cuda.synchronize()
-        print(profile.key_averages().table("self_device_time_total", row_limit=24, max_name_column_width=70))
-    return time / 1e3, weights / 1e6, torch.cuda.max_memory_allocated() / 1e6
+        print(profile.key_averages().table("self_device_time_total", row_limit=24, max_name_column_width=110))
+    return [kind, f"{time / 1e3:.1f}", f"{weights:.0f}", f"{torch.cuda.max_memory_allocated() / 1e6:.0f}"]
 
 
 def _loading(options: argparse.Namespace) -> list[str]:
@@ -87,13 +110,8 @@ def main() -> None:
     parser.add_argument("--profile", action="store_true", help="print the kernels of one step")
     options = parser.parse_args()
     print(harness.card())
-    ours, dense = _step(True, options), _step(False, options)
-    rows = [
-        [name, f"{time:.1f}", f"{size:.0f}", f"{peak:.0f}"]
-        for name, (time, size, peak) in (("NF4", ours), ("bf16", dense))
-    ]
+    rows = [_training(kind, options) for kind in (NF4, PEFT, FACTORS)]
     harness.print_table(["Experts", "Step, ms", "Weights, MB", "Peak, MB"], rows)
-    print(f"{dense[0] / ours[0]:.2f} times the speed, with {ours[1] / dense[1]:.1%} of the weights' memory", flush=True)
     harness.print_table(["bf16 model, MB", "One bf16 layer, MB", "Loaded, MB", "Peak, MB"], [_loading(options)])
 
 
