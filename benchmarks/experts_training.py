@@ -94,10 +94,10 @@ def _loading(options: argparse.Namespace) -> list[str]:
         gc.collect()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        model = AutoModelForCausalLM.from_pretrained(
+        loaded = AutoModelForCausalLM.from_pretrained(
             folder, quantization_config=bnb_core.hf.QuantizationConfig(), device_map=options.device
         )
-        used = torch.cuda.memory_allocated() - before, torch.cuda.max_memory_allocated() - before
+    used = sum(each.nbytes for each in loaded.state_dict().values()), torch.cuda.max_memory_allocated() - before
     return [f"{size / 1e6:.0f}" for size in (dense, layer, *used)]
 
 

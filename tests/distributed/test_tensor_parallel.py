@@ -105,6 +105,38 @@ def test_transformers_loads_saves_and_loads_at_another_size(two_ranks, four_rank
     torch.testing.assert_close(logits(single), logits(quantized(kind)), atol=1e-5, rtol=0)
 
 
+def split_by(route, folder):
+    if route == "shard":
+        return bnb_core.shard(quantized("qwen3_moe"), mesh("cpu"))
+    return load(folder / "dense", quantization_config=bnb_core.hf.QuantizationConfig())
+
+
+def train_and_save(device, folder, route):
+    model = split_by(route, folder)
+    torch.manual_seed(dist.get_rank())  # the ranks draw different adapters
+    model = bnb_core.hf.get_peft_model(model, LoraConfig(target_modules=["q_proj", "o_proj"], r=4))
+    optimizer = bnb_core.optim.AdamW8bit([each for each in model.parameters() if each.requires_grad], 1e-2)
+    for _ in range(3):
+        optimizer.zero_grad()
+        model(tokens(), labels=tokens()).loss.backward()
+        optimizer.step()
+    model.save_pretrained(folder / "adapter", is_main_process=dist.get_rank() == 0)
+    return logits(model).tolist()
+
+
+def load_adapter(device, folder, route):
+    return logits(bnb_core.hf.load_peft_model(split_by(route, folder), folder / "adapter")).tolist()
+
+
+@pytest.mark.parametrize("route", ["shard", "from_pretrained"])
+def test_an_adapter_that_was_trained_on_two_ranks_loads_on_one_and_on_four(two_ranks, four_ranks, tmp_path, route):
+    build("qwen3_moe", **SIZES).save_pretrained(tmp_path / "dense")
+    results = [*two_ranks.run(train_and_save, tmp_path, route), *four_ranks.run(load_adapter, tmp_path, route)]
+    expected = logits(bnb_core.hf.load_peft_model(quantized("qwen3_moe"), tmp_path / "adapter"))
+    assert (expected - logits(quantized("qwen3_moe"))).abs().max() > 1
+    torch.testing.assert_close(torch.tensor(results), expected.expand(6, -1, -1, -1), atol=1e-3, rtol=0)
+
+
 class Gated(nn.Module):
     def __init__(self, hidden=256):
         super().__init__()

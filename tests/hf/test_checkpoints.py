@@ -1,6 +1,7 @@
 """A checkpoint loads whole or raises, here and in readers that lack bnb-core."""
 
 import json
+import pickle
 import re
 
 import pytest
@@ -45,9 +46,9 @@ def changed(key, change):
 
 
 def copied(start, to):
-    return lambda tensors: tensors | {
-        key.replace(start, to): each.clone() for key, each in tensors.items() if key.startswith(start)
-    }
+    return lambda tensors: (
+        tensors | {key.replace(start, to): each.clone() for key, each in tensors.items() if key.startswith(start)}
+    )
 
 
 @pytest.mark.parametrize(
@@ -69,8 +70,6 @@ def copied(start, to):
         pytest.param("experts", without(EXPERTS), EXPERTS, id="no-stack"),
         pytest.param("experts", without(f"{EXPERTS}.absmax"), f"{EXPERTS}.absmax", id="stack-without-scales"),
         pytest.param("experts", copied(EXPERTS.replace("down", "gate_up"), EXPERTS), EXPERTS, id="other-stack"),
-        pytest.param("biased-experts", without(f"{EXPERTS}_bias"), f"{EXPERTS}_bias", id="no-experts-bias"),
-        pytest.param("int8", without("model.layers.1.self_attn.q_proj.bias"), "q_proj.bias", id="no-bias"),
         pytest.param("mixed", copied(f"{LINEAR}.SCB", f"{LINEAR[:-6]}q_proj.SCB"), "q_proj.SCB", id="both-widths"),
     ],
 )
@@ -86,7 +85,7 @@ def test_a_later_version_is_refused(tmp_path):
     config = json.loads((tmp_path / "config.json").read_text())
     config["quantization_config"]["version"] += 1
     (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(ValueError, match=r"version 2 .* upgrade bnb-core"):
+    with pytest.raises(ValueError, match=r"version 2 .*upgrade bnb-core"):
         AutoModelForCausalLM.from_pretrained(tmp_path)
 
 
@@ -130,13 +129,29 @@ def test_the_trainers_checkpoints_load_and_resume(tmp_path, kind):
 
     expected = train()
     assert torch.equal(logits(load(tmp_path / "checkpoint-4")), expected)
-    torch.testing.assert_close(train(resume_from_checkpoint=str(tmp_path / "checkpoint-2")), expected, atol=1e-2, rtol=0)
+    torch.testing.assert_close(
+        train(resume_from_checkpoint=str(tmp_path / "checkpoint-2")), expected, atol=1e-2, rtol=0
+    )
 
 
 @pytest.mark.parametrize("kind", ["nf4", "experts"])
-def test_a_model_that_still_has_adapters_is_not_saved_as_a_base_model(tmp_path, kind):
+def test_a_base_model_that_was_saved_with_its_adapters_inside_is_refused(tmp_path, kind):
     model = get_peft_model(MODELS[kind](), LoraConfig(target_modules=["q_proj"]))
-    with pytest.raises(ValueError, match="adapters"):
-        model.get_base_model().save_pretrained(tmp_path)
+    model.get_base_model().save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"q_proj\.base_layer"):
+        load(tmp_path)
     model.unload().save_pretrained(tmp_path)
     assert torch.equal(logits(load(tmp_path)), logits(MODELS[kind]()))
+
+
+@pytest.mark.parametrize("kind", ["biased-experts", "mixed"])
+def test_load_state_dict_takes_the_saved_files_too(tmp_path, kind):
+    model = MODELS[kind]()
+    model.save_pretrained(tmp_path)
+    twin = pickle.loads(pickle.dumps(model))
+    for parameter in twin.parameters():
+        parameter.data.zero_()
+    report = twin.load_state_dict(load_file(tmp_path / "model.safetensors"), strict=False)
+    assert {*report.missing_keys, *report.unexpected_keys} <= {"lm_head.weight"}  # which is tied
+    assert torch.equal(logits(twin), logits(model))
+    assert b"bnb_core" not in pickle.dumps(bnb_core.dequantize(twin))

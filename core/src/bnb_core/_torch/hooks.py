@@ -3,7 +3,7 @@
 import copy
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,6 +21,15 @@ def load_hooks_first(module: nn.Module, *arguments: Any) -> Iterator[None]:
         yield
     finally:
         module._load_state_dict_pre_hooks = hooks
+
+
+def keep_load_hook(module: nn.Module, hook: Callable[..., None], wanted: bool) -> None:
+    """Have a load pre-hook on `module` once, or not at all. Unlike a handle, this survives copying the module."""
+    hooks = module._load_state_dict_pre_hooks
+    for key in [key for key, each in hooks.items() if getattr(each, "hook", None) is hook]:
+        del hooks[key]
+    if wanted:
+        module._register_load_state_dict_pre_hook(hook, with_module=True)
 
 
 def hand_over_hooks(old: nn.Module, new: nn.Module) -> None:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ..functional.stored_state import PACKED_KEY
 from ..models.layer_formats import Format, FourBit
-from ..nn import Experts4bit, Int8Params, Params4bit
+from ..nn import Experts4bit, Int8Params, Linear8bitLt, Params4bit
 from ..nn.saved8 import check_layout, fit_checkpoint
 from .description import Plan, quantized_layers
 
@@ -99,25 +99,44 @@ def read_weight(key: str, form: Format, group: Mapping[str, Tensor], shape: torc
         raise ValueError(f"Cannot load the quantized tensor {key}: {error}") from None
 
 
-def saved_tensors(model: nn.Module, state_dict: Mapping[str, Tensor], plain: bool) -> dict[str, Tensor]:
-    """A model's `state_dict` as it is saved."""
-    tensors, seen = dict(state_dict), set()
+def _suffixes(layer: Any) -> list[str]:
+    found = [each.removeprefix("weight") for each in ("weight", *layer._saved_beside("weight"))]
+    return [{"SCB": ".SCB", "_format": ".weight_format"}.get(suffix, suffix) for suffix in found]
+
+
+def _experts_names(model: nn.Module) -> dict[str, str]:
+    """The saved name of each key that a module of experts has in the `state_dict`."""
+    names = {}
     for key, name, layer in quantized_layers(model):
-        weight: Any = layer.weight
-        suffixes = [each.removeprefix("weight") for each in ("weight", *layer._saved_beside("weight"))]  # type: ignore[operator]
-        suffixes = [{"SCB": ".SCB", "_format": ".weight_format"}.get(suffix, suffix) for suffix in suffixes]
-        group = {suffix: tensors.pop(full_key(f"{name}.weight", suffix)) for suffix in suffixes}
-        if ".SCB" in group and not plain:
-            group[""] = group[""].flatten()
-        # The files cannot hold one tensor under two names.
-        tensors |= {
-            full_key(key, suffix): each.clone() if id(weight) in seen else each for suffix, each in group.items()
-        }
-        seen.add(id(weight))
-        if not key.endswith(".weight") and f"{name}.bias" in tensors:
-            tensors[f"{key}_bias"] = tensors.pop(f"{name}.bias")
+        if not key.endswith(".weight"):
+            names |= {f"{name}.weight{suffix}": key + suffix for suffix in _suffixes(layer)}
+            names[f"{name}.bias"] = f"{key}_bias"
     for name, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, Experts4bit):
-            for key in module.activations.state_dict():
-                tensors[f"{name}.{key}"] = tensors.pop(f"{name}.activations.{key}")
+            names |= {f"{name}.activations.{key}": f"{name}.{key}" for key in module.activations.state_dict()}
+    return names
+
+
+def saved_tensors(model: nn.Module, state_dict: Mapping[str, Tensor], plain: bool) -> dict[str, Tensor]:
+    """A model's `state_dict` as it is saved."""
+    names, seen = _experts_names(model), set()
+    tensors = {names.get(key, key): tensor for key, tensor in state_dict.items()}
+    for key, _, layer in quantized_layers(model):
+        if not plain and isinstance(layer, Linear8bitLt):
+            tensors[key] = tensors[key].flatten()
+        # The files cannot hold one tensor under two names.
+        for each in [full_key(key, suffix) for suffix in _suffixes(layer)] if id(layer.weight) in seen else ():
+            tensors[each] = tensors[each].clone()
+        seen.add(id(layer.weight))
     return tensors
+
+
+def accept_saved_tensors(model: nn.Module, state_dict: dict[str, Tensor], prefix: str, *rest: object) -> None:
+    """A load pre-hook that undoes `saved_tensors`. The Trainer resumes by handing the files to `load_state_dict`."""
+    for own, saved in _experts_names(model).items():
+        if prefix + saved in state_dict:
+            state_dict[prefix + own] = state_dict.pop(prefix + saved)
+    for key, _, layer in quantized_layers(model):
+        codes = state_dict.get(prefix + key)
+        if isinstance(layer, Linear8bitLt) and codes is not None and codes.shape == (layer.weight.numel(),):
+            state_dict[prefix + key] = codes.view(layer.weight.shape)

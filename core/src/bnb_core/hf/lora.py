@@ -1,6 +1,7 @@
 """LoRA adapters on 4-bit experts and on layers that are split among processes."""
 
 import copy
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -102,13 +103,15 @@ def _follow_shares(model: nn.Module, adapter: str) -> None:
         if not (isinstance(layer, LoraLayer) and adapter in layer.lora_A):
             continue
         base, sides = layer.get_base_layer(), (layer.lora_B, layer.lora_A)
-        if not hasattr(base, "share") or any(is_sharded(side[adapter].weight) for side in sides):
-            continue  # peft itself splits some adapters of a model that transformers has loaded in parts
+        if not hasattr(base, "share"):
+            continue
         if adapter in layer.lora_variant:
             raise ValueError(f"{name} is split among processes, so it takes plain LoRA only, and no variant like DoRA")
-        for parameter in (each for side in sides for each in side[adapter].parameters()):
+        parameters = [each for side in sides for each in side[adapter].parameters()]
+        for parameter in itertools.filterfalse(is_sharded, parameters):
             dist.broadcast(parameter.data, group=base.share.mesh.get_group(), group_src=0)
-        if not isinstance(base, Experts4bit):
+        # peft itself splits some adapters of a model that transformers has loaded in parts.
+        if not (isinstance(base, Experts4bit) or any(map(is_sharded, parameters))):
             from ..nn.parallel import ParallelAdapter
 
             side = sides[base.share.dim]

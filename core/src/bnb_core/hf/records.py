@@ -6,8 +6,10 @@ import warnings
 from importlib.util import find_spec
 from typing import Any
 
+from .._torch.hooks import keep_load_hook
 from ..models.layer_formats import FourBit, Int8
 from ..models.records import library_of
+from .checkpoint import accept_saved_tensors
 from .description import Plan, marked_entry, plain_entry, plan_of
 
 _FLAGS = "is_quantized", "quantization_method", "is_loaded_in_4bit", "is_loaded_in_8bit"
@@ -52,6 +54,7 @@ def _record_in_transformers(model: Any, plan: Plan) -> None:
         model.hf_quantizer = Quantizer(config, pre_quantized=False)
     model.hf_quantizer.quantization_config = model.config.quantization_config = config
     model.quantization_method = QuantizationMethod.BITS_AND_BYTES if plain else config.quant_method
+    keep_load_hook(model, accept_saved_tensors, not plain)
 
 
 def _record_in_diffusers(model: Any, plan: Plan) -> None:
@@ -80,6 +83,7 @@ def _forget(model: Any) -> None:
         entries = {name: value for name, value in model.config.items() if "quantization" not in name}
         model._internal_dict = type(model.config)(entries)
         return
+    keep_load_hook(model, accept_saved_tensors, False)
     vars(model).pop("_weight_conversions", None)
     for module in model.modules():
         if library_of(module) == "transformers":

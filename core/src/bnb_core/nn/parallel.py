@@ -29,7 +29,7 @@ def share_of(weight: Any, share: Share) -> Params4bit:
 
 
 class _Parallel(Module4bit):
-    """Its `weight` is this rank's part and its bias is whole. Its `state_dict` shows the whole weight, as `DTensor`s."""
+    """Holds this rank's part of `weight`, and the whole bias. Its `state_dict` shows the whole weight in `DTensor`s."""
 
     share: Share
 
