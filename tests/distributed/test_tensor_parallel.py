@@ -84,6 +84,21 @@ def test_shard_matches_one_process(ranks, kind):
     ranks.run(shard_and_check, kind)
 
 
+def shard_with_dense_layers(device, folder):
+    single, model = (bnb_core.quantize(build("qwen2", **SIZES), skip="mlp", progress=False) for _ in range(2))
+    bnb_core.shard(model, mesh(device)).save_pretrained(folder, is_main_process=dist.get_rank() == 0)
+    dist.barrier()
+    assert torch.equal(
+        logits(bnb_core.hf.from_pretrained(AutoModelForCausalLM, folder, device_map="cpu")), logits(single)
+    )
+    expected = lora_gradients(single, adapter := {})
+    torch.testing.assert_close(lora_gradients(model, adapter), expected, atol=1e-4, rtol=1e-3)
+
+
+def test_layers_that_were_skipped_are_split_and_adapted_too(two_ranks, tmp_path):
+    two_ranks.run(shard_with_dense_layers, tmp_path)
+
+
 def quantize_while_loading(device, kind, folder):
     model = load(folder / "dense", quantization_config=bnb_core.hf.QuantizationConfig())
     model.save_pretrained(folder / "two")

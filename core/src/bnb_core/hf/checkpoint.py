@@ -106,7 +106,7 @@ def _suffixes(layer: Any) -> list[str]:
 
 def _experts_names(model: nn.Module) -> dict[str, str]:
     """The saved name of each key that a module of experts has in the `state_dict`."""
-    names = {}
+    names: dict[str, str] = {}
     for key, name, layer in quantized_layers(model):
         if not key.endswith(".weight"):
             names |= {f"{name}.weight{suffix}": key + suffix for suffix in _suffixes(layer)}

@@ -14,7 +14,8 @@ from peft.tuners.lora import LoraLayer
 from torch import nn
 
 from .._torch.sharding import is_sharded
-from ..models.layer_search import expert_projections, find_experts
+from ..models.layer_search import expert_projections, find_experts, generic_name
+from ..models.records import library_models
 from ..nn import Experts4bit
 from .lora_experts import ParamWrapper, stand_in
 
@@ -34,11 +35,11 @@ def get_peft_model(
         if not isinstance(config, LoraConfig):
             raise ValueError(f"Experts take only LoRA, not a {type(config).__name__}; pass experts=False")
         config.target_parameters = sorted({*(config.target_parameters or ()), *stacks})
-    with _adaptable(model, config):
+    with _adaptable(model, config), _splits_hidden(model):
         if isinstance(model, PeftModel):
             model.add_adapter(adapter_name, config, **options)
         else:
-            model = peft.get_peft_model(model, config, adapter_name, **options)  # type: ignore[arg-type]
+            model = peft.get_peft_model(model, config, adapter_name, **options)
     _follow_shares(model, adapter_name)
     return model
 
@@ -48,7 +49,7 @@ def load_peft_model(model: nn.Module, name_or_path: Any, *, adapter_name: str = 
     hub = {name: options[name] for name in ("subfolder", "revision", "cache_dir", "token") if name in options}
     config = options.pop("config", None) or PeftConfig.from_pretrained(name_or_path, **hub)
     config.inference_mode = not options.get("is_trainable", False)
-    with _adaptable(model, config):
+    with _adaptable(model, config), _splits_hidden(model):
         if isinstance(model, PeftModel):
             model.add_adapter(adapter_name, config)
             model.load_adapter(name_or_path, adapter_name, **options)
@@ -96,23 +97,46 @@ def _adaptable(model: nn.Module, config: Any) -> Iterator[None]:
             delattr(module, stack)
 
 
-@torch.no_grad()
-def _follow_shares(model: nn.Module, adapter: str) -> None:
-    """Make the adapters of split layers equal on all ranks, and have them compute with the same split."""
-    for name, layer in list(model.named_modules()):
-        if not (isinstance(layer, LoraLayer) and adapter in layer.lora_A):
-            continue
-        base, sides = layer.get_base_layer(), (layer.lora_B, layer.lora_A)
-        if not hasattr(base, "share"):
-            continue
-        if adapter in layer.lora_variant:
-            raise ValueError(f"{name} is split among processes, so it takes plain LoRA only, and no variant like DoRA")
-        parameters = [each for side in sides for each in side[adapter].parameters()]
-        for parameter in itertools.filterfalse(is_sharded, parameters):
-            dist.broadcast(parameter.data, group=base.share.mesh.get_group(), group_src=0)
-        # peft itself splits some adapters of a model that transformers has loaded in parts.
-        if not (isinstance(base, Experts4bit) or any(map(is_sharded, parameters))):
-            from ..nn.parallel import ParallelAdapter
+@contextmanager
+def _splits_hidden(model: nn.Module) -> Iterator[None]:
+    """Keep peft from splitting our layers' adapters by `tp_plan`. It goes by the weight's shape, which is packed."""
+    hidden = []
+    for each in library_models(model):
+        plan = getattr(each, "tp_plan", None) or {}
+        ours: dict[str, bool] = {}
+        for name, module in each.named_modules():
+            base = module.get_base_layer() if isinstance(module, LoraLayer) else module
+            ours[generic_name(name)] = ours.get(generic_name(name), True) and hasattr(base, "share")
+        if names := [name for name in plan if ours.get(name.rpartition(".")[0]) or ours.get(name)]:
+            hidden.append((plan, {name: plan.pop(name) for name in names}))
+    try:
+        yield
+    finally:
+        for plan, entries in hidden:
+            plan.update(entries)
 
-            side = sides[base.share.dim]
-            side[adapter] = ParallelAdapter(side[adapter], base.share).train(layer.training)
+
+def _follow_shares(model: nn.Module, adapter: str) -> None:
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, LoraLayer) and adapter in layer.lora_A and hasattr(layer.get_base_layer(), "share"):
+            _follow_share(name, layer, adapter)
+
+
+@torch.no_grad()
+def _follow_share(name: str, layer: Any, adapter: str) -> None:
+    """Make the adapter of a split layer equal on all ranks, and have it compute with the same split."""
+    from ..nn.parallel import ParallelAdapter
+
+    base, sides = layer.get_base_layer(), (layer.lora_B, layer.lora_A)
+    if adapter in layer.lora_variant:
+        raise ValueError(f"{name} is split among processes, so it takes plain LoRA only, and no variant like DoRA")
+    parameters = [each for side in sides for each in side[adapter].parameters()]
+    for parameter in itertools.filterfalse(is_sharded, parameters):
+        dist.broadcast(parameter.data, group=base.share.mesh.get_group(), group_src=0)
+    # peft has split it already if its entry in the plan also covers layers that are not quantized.
+    if isinstance(base, Experts4bit) or any(map(is_sharded, parameters)):
+        return
+    if (layer.out_features, layer.in_features) != (base.out_features, base.in_features):
+        raise ValueError(f"peft cannot adapt {name}, which is split but not quantized; name it in exclude_modules")
+    side = sides[base.share.dim]
+    side[adapter] = ParallelAdapter(side[adapter], base.share).train(layer.training)

@@ -36,7 +36,8 @@ class ParamWrapper(lora.ParamWrapper):
         return stand_in(self.get_base_layer(), self.parameter_name)
 
     def update(self, adapter: str) -> LowRank:
-        a, b = self.lora_A[adapter].weight, self.lora_B[adapter].weight
+        a: Any = self.lora_A[adapter].weight
+        b: Any = self.lora_B[adapter].weight
         a, b = a.unflatten(0, (self.num_experts, -1)), b.unflatten(1, (-1, self.num_experts)).permute(2, 0, 1)
         return LowRank(_side(self.get_base_layer(), self.parameter_name), a, b, self.scaling[adapter])
 
@@ -48,7 +49,7 @@ class ParamWrapper(lora.ParamWrapper):
             yield from self.base_layer.unmerged_updates(layer, adapters)
 
     def forward(self, x: Tensor, *args: Any, updates: tuple[LowRank, ...] = (), **kwargs: Any) -> Any:
-        self._check_forward_args(x, *args, **kwargs)
+        self._check_forward_args(x, *args, **kwargs)  # type: ignore[no-untyped-call]
         if self.disable_adapters and self.merged:
             self.unmerge()
         if not (self.disable_adapters or self.merged):

@@ -10,6 +10,7 @@ from torch.utils.hooks import RemovableHandle
 from ..models.layer_formats import FourBit
 from ..models.layer_search import generic_name
 from ..models.sharding import share_for
+from ..nn.module4 import Module4bit
 from ..nn.parallel import whole
 from .placing import Placing
 
@@ -57,7 +58,7 @@ def _find_shares(placing: Placing) -> None:
 
 def gathered(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """A sharded model's `state_dict` as one process would have it, in the host's memory. All ranks call this."""
-    split = tuple(f"{name}.weight" for name, module in model.named_modules() if hasattr(module, "share"))
+    split = tuple(f"{name}.weight" for name, module in model.named_modules() if isinstance(module, Module4bit))
     for key, tensor in tensors.items():
         if isinstance(tensor, DTensor):
             tensors[key] = (whole(tensor) if key.startswith(split) else tensor.full_tensor()).cpu()

@@ -72,6 +72,7 @@ def shard(model: M, mesh: DeviceMesh, plan: Mapping[str, str] | None = None) -> 
                 layer.weight.module = None  # the cycle would keep the whole weight
         elif style in _DENSE_STYLES:
             parallelize_module(module, mesh, _DENSE_STYLES[style]())
+            vars(module)["share"] = Share(mesh, **STYLES[style])  # for its adapters
         elif style == _SUMMED_GRADIENTS:
             for parameter in module.parameters():
                 if parameter.requires_grad:
@@ -112,9 +113,7 @@ def parallel_module(module: Any, weights: Sequence[Any], share: Share) -> nn.Mod
     """The replacement of a 4-bit linear layer or module of experts, given the results of `share_of`."""
     biases = [_whole(layer.bias) for layer in quantized_parts(module)]
     if isinstance(module, Experts4bit):
-        up, down = (
-            ParallelGroupedLinear4bit(*each, bias) for *each, bias in zip(weights, [share] * 2, biases, strict=True)
-        )
+        up, down = (ParallelGroupedLinear4bit(each, share, bias) for each, bias in zip(weights, biases, strict=True))
         vars(module.activations).pop("forward", None)
         return ParallelExperts4bit(up, down, module.activations, module.compute_dtype)
     return ParallelLinear4bit(weights[0], share, biases[0], module.compute_dtype)

@@ -24,8 +24,8 @@ def share_of(weight: Any, share: Share) -> Params4bit:
     """A copy of this rank's part of a quantized `Params4bit`."""
     whole = weight.quant_state
     part = share.cut(whole.weight(weight.detach()))
-    layout = whole.blocksize, whole.quant_type, whole.dtype
-    return Params4bit.from_packed(part.packed, QuantState(part.scales.absmax, part.shape, whole.code.clone(), *layout))
+    layout = torch.Size(part.shape), whole.code.clone(), whole.blocksize, whole.quant_type, whole.dtype
+    return Params4bit.from_packed(part.packed, QuantState(part.scales.absmax, *layout))
 
 
 class _Parallel(Module4bit):
