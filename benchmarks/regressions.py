@@ -14,6 +14,7 @@ import statistics
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from subprocess import PIPE, Popen
+from types import SimpleNamespace
 
 import torch
 
@@ -67,16 +68,15 @@ def small_layer(kind: Callable[..., torch.nn.Module], **options: object) -> Call
     return [functools.partial(kind(256, 256, **options).to("cuda", torch.bfloat16).eval(), _noise(1, 256))]
 
 
-def experts(tokens: int) -> Calls:
-    from experts import BLOCKS
-
-    kind, config = BLOCKS["Qwen3-30B-A3B"]
-    with torch.device("meta"):
-        block = kind(config).bfloat16().to_empty(device="cuda")
-    for stack in block.parameters():
-        stack.normal_(std=0.02)
-    block, x = bnb_core.quantize(block, progress=False), _noise(tokens, config.hidden_size)
-    routes = [torch.rand(tokens, block.num_experts, device="cuda").topk(config.num_experts_per_tok) for _ in range(16)]
+def experts(tokens: int, count: int = 128, top_k: int = 8, hidden: int = 2048, inner: int = 768) -> Calls:
+    """A block of Qwen3-30B-A3B's size."""
+    up, down = (
+        bnb_core.nn.GroupedLinear4bit(bnb_core.nn.Params4bit(_noise(count, *shape), quant_type="nf4")).to("cuda")
+        for shape in ((2 * inner, hidden), (hidden, inner))
+    )
+    gating = SimpleNamespace(has_gate=True, _apply_gate=torch.nn.functional.glu)
+    block, x = bnb_core.nn.Experts4bit(up, down, gating, None), _noise(tokens, hidden)
+    routes = [torch.rand(tokens, count, device="cuda").topk(top_k) for _ in range(16)]
     return [functools.partial(block, x, chosen, weights) for weights, chosen in routes]
 
 
@@ -164,7 +164,8 @@ def compare(workers: list[Worker], cases: Iterable[str], rounds: int) -> Iterato
             _confine(workers, everywhere)
             ask(workers, case, clock)
             _confine(workers, sorted(everywhere)[-1:])
-            turns = [[ask([worker], case, clock)[0] for worker in workers] for _ in range(rounds)]
+            orders = itertools.islice(itertools.cycle((1, -1)), rounds)  # neither version always comes first
+            turns = [[ask([each], case, clock)[0] for each in workers[::order]][::order] for order in orders]
             pairs = [pair for times in turns for pair in zip(times[::2], times[1::2], strict=True)]
             low, change, high = statistics.quantiles([ours / theirs - 1 for theirs, ours in pairs])
             medians = (f"{statistics.median(times):.2f}" for times in zip(*pairs, strict=True))
@@ -186,7 +187,7 @@ def main() -> None:
     parser.add_argument("baseline", metavar="BASELINE")
     parser.add_argument("--only", default="", metavar="PATTERN", help="time the cases that match")
     parser.add_argument("--processes", type=int, default=3, help="of each version")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=6)
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.worker:

@@ -14,7 +14,7 @@ from ..formats.weight4 import Form4, Weight4
 from .blockwise import dequantize_blockwise
 from .checks import BLOCK_SIZES, FLOATS, check_choice, check_out, check_weight_memory, checked_weight, contiguous_output
 from .library import fake_out, needs_dispatcher, operator
-from .prepared import facts_of, recall, remember
+from .prepared import recall, remember
 
 STORAGE_DTYPES = (torch.uint8, torch.int8, *FLOATS)
 
@@ -82,9 +82,9 @@ def dequantize(weight: Weight4, dtype: torch.dtype, out: Tensor | None = None) -
 def _dequantize(weight: Weight4, dtype: torch.dtype, out: Tensor | None) -> Tensor:
     check_choice("The result's dtype", dtype, FLOATS)
     packed, (blocksize, absmax, codes, book, offset, group), shape, quant_type, codebook = weight
-    device, operands = packed.device, (packed, absmax, codes, book, offset, codebook)
-    backend, facts = backend_on(device), facts_of(operands, quant_type, blocksize, group, *shape)
-    if not recall(absmax, "dequantize", facts):
+    backend, operands = backend_on(device := packed.device), (packed, absmax, codes, book, offset, codebook)
+    is_checked, facts = recall(absmax, "dequantize", operands, (quant_type, blocksize, group, tuple(shape)))
+    if not is_checked:
         check_weight_memory(weight)
         weight = checked_weight(weight, device)
         # An operand that was copied for this call does not last.

@@ -18,13 +18,15 @@ from .library import fake_out, needs_dispatcher, operator
 from .matmul4_checks import check_shapes as check_shapes
 from .matmul4_checks import check_stack as check_stack
 from .matmul4_checks import checked_operands
-from .prepared import facts_of, recall, remember
+from .prepared import recall, remember
 
 # The second-level block size of 4-bit states, which `gemm_4bit` takes for granted.
 NESTED_BLOCKSIZE = 256
 # An explicit codebook replaces the type's values, so any type will do.
 _ANY_TYPE = "nf4"
 _log = logging.getLogger("bnb_core")
+# Makes a named tuple in half the time of its own constructor.
+_new = tuple.__new__
 
 P = ParamSpec("P")
 # The arguments of `matmul4`.
@@ -62,13 +64,11 @@ def _product(
         if bias.dtype is not dtype and bias.dtype not in backend.bias_dtypes:
             check_memory("bias", bias)
             bias = bias.to(dtype)
-        epilogue = Epilogue(bias)
+        epilogue = _new(Epilogue, (bias,))
     operands = packed, absmax, codes, book, offset, codebook, bias
     routing = starts if starts is None else (starts.numel(), starts.dtype, starts.device, len(sizes))
-    facts = facts_of(
-        operands, backend, device, dtype, sizes and sizes[-1], routing, int8, quant_type, blocksize, group, *shape
-    )
-    product = recall(absmax, transposed, facts)
+    settings = backend, device, dtype, sizes and sizes[-1], routing, int8, quant_type, blocksize, group, tuple(shape)
+    product, facts = recall(absmax, transposed, operands, settings)
     if product is None or not x.data_ptr():
         check_weight_memory(weight)
         for name, tensor in ("The input", x), ("bias", bias), ("starts", starts):

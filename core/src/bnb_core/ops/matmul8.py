@@ -12,7 +12,7 @@ from .checks import check_memory
 from .gradients import Derivative, differentiable
 from .int8 import MAX_ROWS, checked_layer, int8_dequantize
 from .library import needs_dispatcher, operator
-from .prepared import facts_of, recall, remember
+from .prepared import recall, remember
 
 Outliers = Tensor | OutlierList | None
 _log = logging.getLogger("bnb_core")
@@ -49,8 +49,9 @@ def _product(x: Tensor, weight: Weight8, bias: Tensor | None, threshold: float) 
         check_memory("The bias", bias)
         bias = bias.to(dtype)
     operands = codes, scales, bias
-    facts = facts_of(operands, backend, device, dtype, sizes and sizes[-1], float(threshold), codes.shape)
-    product: Callable[..., tuple[Tensor, Outliers]] | None = recall(scales, False, facts)
+    settings = backend, device, dtype, sizes and sizes[-1], float(threshold), codes.shape
+    product: Callable[..., tuple[Tensor, Outliers]] | None
+    product, facts = recall(scales, False, operands, settings)
     if product is None or not x.data_ptr() or x.numel() > MAX_ROWS:
         for name, tensor in ("The input", x), ("The weight", codes), ("SCB", scales), ("The bias", bias):
             check_memory(name, tensor)

@@ -13,24 +13,23 @@ from torch import Tensor
 # It is as distinct as `id`, which is ten times slower in a process with an audit hook.
 _identity = object.__hash__
 # An attribute would be pickled with the tensor, and torch's own weak dictionary takes a microsecond.
-_attached: dict[int, tuple[object, dict[Hashable, tuple[list[object], Any]]]] = {}
+_attached: dict[int, tuple[object, dict[Hashable, tuple[object, Any]]]] = {}
 
 
-def facts_of(operands: Sequence[Tensor | None], *settings: object) -> list[object]:
-    """Everything that the checks and a prepared product depend on. Clients edit all of it in place."""
-    return [settings, [t if t is None else (t.data_ptr(), t.numel(), t.dtype, t.is_contiguous()) for t in operands]]
+def recall(scales: Tensor, use: Hashable, operands: Sequence[Tensor | None], settings: object) -> tuple[Any, object]:
+    """What was prepared under the same facts, or None, and those facts.
 
-
-def recall(scales: Tensor, use: Hashable, facts: list[object]) -> Any:
-    """The product that was prepared under the same `facts`, or None."""
+    They are everything that the checks and a prepared product depend on. Clients edit all of it in place.
+    """
+    facts = settings, [t if t is None else (t.data_ptr(), t.numel(), t.dtype, t.is_contiguous()) for t in operands]
     try:
         known, product = _attached[_identity(scales)][1][use]
     except KeyError:
-        return None
-    return product if known == facts else None
+        return None, facts
+    return product if known == facts else None, facts
 
 
-def remember(scales: Tensor, use: Hashable, facts: list[object], product: object) -> None:
+def remember(scales: Tensor, use: Hashable, facts: object, product: object) -> None:
     key, forget = _identity(scales), _attached.pop
     if key not in _attached:
         _attached[key] = weakref.ref(scales, lambda _: forget(key, None)), {}

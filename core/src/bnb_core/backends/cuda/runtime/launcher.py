@@ -62,10 +62,8 @@ class _ThreadBuffer(threading.local):
 class _Layout:
     """How a launch is packed when its arguments come in the order of `known` and then `late`."""
 
-    def __init__(self, kernel: Kernel, known: tuple[str, ...], late: tuple[str, ...]) -> None:
-        check_names(f"A launch of {kernel.name}", kernel.params, known + late)
-        codes = {param.name: param.struct_code for param in kernel.params}
-        whole, offsets = _CONFIG, {}
+    def __init__(self, params: tuple[tuple[str, str], ...], known: tuple[str, ...], late: tuple[str, ...]) -> None:
+        codes, whole, offsets = dict(params), _CONFIG, {}
         for name in known + late:
             whole += codes[name]
             offsets[name] = struct.calcsize(whole) - struct.calcsize(codes[name])
@@ -75,6 +73,10 @@ class _Layout:
         self.pack_rest = struct.Struct(f"@{_STREAM.start}s{rest}").pack_into
         self.pack_grid_and_rest = struct.Struct(f"@3I{_STREAM.start - _GRID.stop}s{rest}").pack_into
         self.buffer = _ThreadBuffer(struct.calcsize(whole), [offsets[name] for name in codes])
+
+
+# A kernel's variants share their layouts, so that a length which needs a new variant does not wait for them.
+_layout = functools.cache(_Layout)
 
 
 def _launch_without_attributes(config: ctypes.Array[ctypes.c_uint64], function: c_void_p, *arguments: object) -> int:
@@ -97,7 +99,8 @@ class Launcher:
         self._index = index
         self._names = tuple(param.name for param in kernel.params)
         self._in_order = itemgetter(*self._names)
-        self._plain = _Layout(kernel, self._names, ())
+        self._params = tuple([(param.name, param.struct_code) for param in kernel.params])
+        self._plain = _layout(self._params, self._names, ())
         self._layouts: dict[tuple[tuple[str, ...], tuple[str, ...]], _Layout] = {}
         self._launch: Callable[..., int] = getattr(driver.library(), "cuLaunchKernelEx", _launch_without_attributes)
 
@@ -171,7 +174,9 @@ class Launcher:
         """The layout, and what is known of the buffer before and after the stream."""
         known = {name: value for name, value in arguments.items() if value is not ...}
         names = tuple(known), tuple([name for name in arguments if name not in known])
-        layout = self._layouts.get(names) or self._layouts.setdefault(names, _Layout(self._kernel, *names))
+        if (layout := self._layouts.get(names)) is None:
+            check_names(f"A launch of {self.name}", self._kernel.params, arguments)
+            layout = self._layouts[names] = _layout(self._params, *names)
         packed = layout.known.pack(
             *grid, threads, 1, 1, shared_bytes, 0, _DEPENDENT_ADDRESS, dependent, *known.values()
         )

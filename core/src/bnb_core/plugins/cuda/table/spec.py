@@ -7,7 +7,7 @@ import re
 import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 
 FLOATS = ("f16", "bf16", "f32")
 HALVES = ("f16", "bf16")
@@ -46,7 +46,7 @@ class Param:
             return self.struct.aligner
         return f"0{_STRUCT_CODES.get(self.type, 'Q')}"
 
-    @property
+    @cached_property
     def struct_code(self) -> str:
         """How `struct` packs it in native mode. An array, a struct or a tensor map is given as bytes."""
         if self.type == "TensorMap":
@@ -112,6 +112,24 @@ class Struct:
         return {each.name: value for each, value in zip(self.fields, struct.unpack(self.format, data), strict=True)}
 
 
+@cache
+def _parse(declarations: str, structs: tuple[Struct, ...]) -> list[tuple[str, list[Param]]]:
+    """Each argument of a kernel's body, with its parameters. Many variants share them."""
+    parts = []
+    for declaration in map(str.strip, declarations.split(",")):
+        if spread := _SPREAD.fullmatch(declaration):
+            (whole,) = (each for each in structs if each.name == spread["name"])
+            params = [
+                Param(_TYPE_PARAMETER.sub(spread["T"] or "T", each.type), each.name, each.count, each.struct)
+                for each in whole.fields
+            ]
+            parts.append((f"{declaration[1:]}{{{', '.join(param.name for param in params)}}}", params))
+        else:
+            param = Param.parse(declaration, structs)
+            parts.append((param.name, [param]))
+    return parts
+
+
 @dataclass(frozen=True)
 class Kernel:
     """One entry point. The build generates it as `name(params) { bnb::body(arguments); }`.
@@ -128,29 +146,13 @@ class Kernel:
     structs: tuple[Struct, ...] = ()
 
     @cached_property
-    def _parts(self) -> list[tuple[str, list[Param]]]:
-        parts = []
-        for declaration in map(str.strip, self.declarations.split(",")):
-            if spread := _SPREAD.fullmatch(declaration):
-                (whole,) = (each for each in self.structs if each.name == spread["name"])
-                params = [
-                    Param(_TYPE_PARAMETER.sub(spread["T"] or "T", each.type), each.name, each.count, each.struct)
-                    for each in whole.fields
-                ]
-                parts.append((f"{declaration[1:]}{{{', '.join(param.name for param in params)}}}", params))
-            else:
-                param = Param.parse(declaration, self.structs)
-                parts.append((param.name, [param]))
-        return parts
-
-    @cached_property
     def params(self) -> tuple[Param, ...]:
-        return tuple(param for _, params in self._parts for param in params)
+        return tuple(param for _, params in _parse(self.declarations, self.structs) for param in params)
 
     @property
     def arguments(self) -> list[str]:
         """What the body is called with, in C++."""
-        return [argument for argument, _ in self._parts]
+        return [argument for argument, _ in _parse(self.declarations, self.structs)]
 
 
 @dataclass(frozen=True)
