@@ -1,6 +1,7 @@
 """What was built, moved or loaded under `torch.inference_mode` trains and loads afterwards."""
 
 import copy
+import weakref
 
 import pytest
 import torch
@@ -69,3 +70,28 @@ def test_a_parameter_that_was_packed_there_loads_and_passes_gradients(device):
     layer.load_state_dict(source.state_dict())
     assert torch.equal(layer.weight, source.weight)
     check_trains(layer, device)
+
+
+@each(KINDS | TRAINABLE)
+def test_a_copy_made_there_is_cast_and_loaded_there(device, build):
+    """Its bias is an inference tensor, as is one that a loader assigns."""
+    original, source = build().to(device), build().to(device)
+    with torch.inference_mode():
+        cast, loaded = copy.deepcopy(original).half().float(), copy.deepcopy(original)
+        loaded.load_state_dict(source.state_dict())
+        assert torch.equal(output(loaded, device), output(source, device))
+        found = output(cast, device)
+    assert torch.equal(found, output(original.half().float(), device))
+
+
+@each(KINDS, "4-bit", "int8")
+@pytest.mark.parametrize("watched", [False, True])
+def test_a_tied_weight_and_a_buffer_made_there_are_loaded_there(device, build, watched):
+    with torch.inference_mode():
+        layer, table = build().to(device), torch.nn.Embedding(N, K, device=device)
+        layer.weight = table.weight
+        layer.register_buffer("count", torch.zeros(1, device=device))
+        watcher = weakref.ref(table.weight) if watched else None
+        layer.load_state_dict({key: torch.ones_like(value) for key, value in layer.state_dict().items()})
+    assert all((tensor == 1).all() for tensor in (table.weight, layer.weight, layer.count))
+    assert watcher or layer.weight is table.weight

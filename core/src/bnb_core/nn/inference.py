@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 
 @contextmanager
@@ -21,3 +21,18 @@ def ordinary(tensor: Tensor) -> Tensor:
         return tensor.new_empty(0).set_(
             tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
         )
+
+
+def make_ordinary(*modules: nn.Module) -> None:
+    """`ordinary` for the modules' own parameters and buffers, so that they can be cast or loaded outside that mode."""
+    for module in modules:
+        for name, buffer in module._buffers.items():
+            module._buffers[name] = buffer if buffer is None else ordinary(buffer)
+        for name, old in module._parameters.items():
+            if type(old) is nn.Parameter and old.is_inference():
+                new = nn.Parameter(ordinary(old.detach()), old.requires_grad)
+                vars(new).update(vars(old))
+                try:
+                    torch.utils.swap_tensors(old, new)  # ties hold
+                except RuntimeError:  # something else holds it, such as a weak reference
+                    module._parameters[name] = new

@@ -10,7 +10,7 @@ from torch.compiler import is_compiling
 
 from .._torch.sharding import check_gathers_intact, is_sharded
 from ..functional.quant_state import QuantState
-from .inference import ordinary, outside_inference
+from .inference import make_ordinary, ordinary, outside_inference
 from .moves import convert_state, follow, keeping_bits
 from .params4 import Params4bit
 from .quantized_module import QuantizedModule
@@ -116,6 +116,7 @@ class Module4bit(QuantizedModule):
 
     @outside_inference()
     def _apply(self: M, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> M:
+        make_ordinary(*self.modules())
         weight = self._parameters.get("weight")
         state = None if weight is None else self._weight_state()
         if state is not None and is_sharded(weight):

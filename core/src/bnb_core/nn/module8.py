@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .._torch.sharding import is_sharded
 from ..functional.int8_state import MatmulLtState
-from .inference import ordinary, outside_inference
+from .inference import make_ordinary, ordinary, outside_inference
 from .int8_params import Int8Params, apply_to_module, hold_codes, restore_class
 from .moves import keeping_values
 from .quantized_module import QuantizedModule
@@ -70,6 +70,7 @@ class Module8bit(QuantizedModule):
 
     @outside_inference()
     def _apply(self: M, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> M:
+        make_ordinary(*self.modules())
         if isinstance(self._own_weight(), Int8Params):
             apply_to_module(self, fn, recurse)
         else:

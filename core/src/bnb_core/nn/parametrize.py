@@ -12,7 +12,7 @@ from torch.types import Device
 from .._torch.sharding import is_sharded
 from ..functional.four_bit import dequantize_4bit, quantize_4bit
 from ..functional.quant_state import QuantState
-from .inference import ordinary, outside_inference
+from .inference import make_ordinary, ordinary, outside_inference
 from .moves import convert_state, dtype_after, follow, keeping_bits
 from .params4 import Params4bit
 from .saved import load_module
@@ -64,6 +64,7 @@ class _PackedList(parametrize.ParametrizationList):
 
     @outside_inference()
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "_PackedList":
+        make_ordinary(*self.modules())
         # `Module.type` casts integers too.
         packed = self.original
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._torch.hooks import load_hooks_first
-from .inference import ordinary, outside_inference
+from .inference import make_ordinary, ordinary, outside_inference
 
 
 class UnsupportedFormatError(ValueError):
@@ -36,6 +36,7 @@ def load_module(
     offered = set(state_dict)
     arguments = state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
     with load_hooks_first(module, *arguments), outside_inference():
+        make_ordinary(module)
         saved = {key.removeprefix(prefix): ordinary(each) for key, each in state_dict.items() if key.startswith(prefix)}
         assign, earlier_errors = local_metadata.get("assign_to_params_buffers", False), len(error_msgs)
         absent: list[str] = []
