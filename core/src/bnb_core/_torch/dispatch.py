@@ -29,6 +29,18 @@ def is_watched() -> bool:
     return _is_tracing()
 
 
+def check_not_stacked(weight: Tensor) -> None:
+    """Refuse a batch of weights where a module is about to decode them all by its own scales."""
+    functorch = torch._C._functorch
+    while not torch.compiler.is_compiling() and functorch.is_functorch_wrapped_tensor(weight):
+        if functorch.is_batchedtensor(weight):
+            raise ValueError(
+                "vmap cannot run over a stack of quantized weights, since their scales are not parameters and so were "
+                "not stacked with them; call each model in turn, or map only over floating-point parameters"
+            )
+        weight = functorch.get_unwrapped(weight)
+
+
 def traceable(value: Any) -> Any:
     """A quantized parameter as a plain tensor, since `make_fx` refuses other classes. Anything else as it is."""
     kind = type(value)

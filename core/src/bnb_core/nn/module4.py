@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from .._torch.dispatch import check_not_stacked
 from .._torch.sharding import check_gathers_intact, is_sharded
 from ..functional.quant_state import QuantState
 from .inference import make_ordinary, ordinary, outside_inference
@@ -53,6 +54,7 @@ class Module4bit(QuantizedModule):
         state: QuantState | None = getattr(weight, "quant_state", None)
         if state is not None or self.quant_state is None:
             return state
+        check_not_stacked(weight)
         if weight.is_floating_point() and weight.dtype is not self.quant_storage:
             raise ValueError(
                 f"The weight was packed as {self.quant_storage} and has been cast to {weight.dtype}, which destroys "

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from .._torch.dispatch import check_not_stacked
 from .._torch.sharding import is_sharded
 from ..functional.int8_state import MatmulLtState
 from .inference import make_ordinary, ordinary, outside_inference
@@ -43,7 +44,10 @@ class Module8bit(QuantizedModule):
     def _scales(self, weight: Tensor) -> Tensor | None:
         """The scales of an int8 weight. Other libraries put them in either place."""
         scales: Tensor | None = getattr(weight, "SCB", None)
-        return self.state.SCB if scales is None else scales
+        if scales is not None:
+            return scales
+        check_not_stacked(weight)
+        return self.state.SCB
 
     def _scales_beside(self, weight: Tensor) -> Tensor | None:
         """Those to compute with. Offloading libraries move `weight.data` and know nothing of the scales."""

@@ -9,6 +9,7 @@ from torch.compiler import is_compiling
 from torch.nn.utils import parametrize
 from torch.types import Device
 
+from .._torch.dispatch import check_not_stacked
 from .._torch.sharding import is_sharded
 from ..functional.four_bit import dequantize_4bit, quantize_4bit
 from ..functional.quant_state import QuantState
@@ -39,6 +40,7 @@ class Bnb4bitParametrization(nn.Module):
             return self._decode(quantized_param)
         kept = [] if self._kept is None else self._kept
         if not kept:
+            check_not_stacked(quantized_param)
             follow(self.quant_state, quantized_param)
             kept.append(self._decode(quantized_param))
         return kept[0]
