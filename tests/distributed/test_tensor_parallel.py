@@ -1,6 +1,7 @@
 """A model that is split among ranks computes, trains and saves as it does in one process."""
 
 import os
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from transformers import AutoModelForCausalLM
 
 import bnb_core
 import bnb_core.hf
+from bnb_core.hf.placing import Placing
 from bnb_core.nn.module4 import Module4bit
 from hf.tiny import build, logits, needs_loader, tokens
 
@@ -36,7 +38,15 @@ def load(folder, **options):
 
     os.environ.update(RANK=str(dist.get_rank()), LOCAL_RANK="0", WORLD_SIZE=str(dist.get_world_size()))
     config = DistributedConfig(tp_size=dist.get_world_size())
-    return bnb_core.hf.from_pretrained(AutoModelForCausalLM, folder, distributed_config=config, **options)
+    finish = Placing.finish
+
+    def checked_finish(placing, devices):
+        dense = [placing.model.get_parameter(key) for key in placing.plan]
+        assert all(weight.is_meta or weight.numel() == 1 for weight in dense), "memory was taken for dense weights"
+        finish(placing, devices)
+
+    with patch.object(Placing, "finish", checked_finish):
+        return bnb_core.hf.from_pretrained(AutoModelForCausalLM, folder, distributed_config=config, **options)
 
 
 def held(model):
@@ -82,6 +92,29 @@ def shard_and_check(device, kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_shard_matches_one_process(ranks, kind):
     ranks.run(shard_and_check, kind)
+
+
+def bfloat16_blocks(device):
+    def block(kind, split):
+        model = bnb_core.quantize(build(kind, torch.bfloat16, **SIZES), device=device, progress=False)
+        model = bnb_core.shard(model, mesh(device)) if split else model
+        torch.manual_seed(0)
+        model = bnb_core.hf.get_peft_model(model, LoraConfig(target_modules=r".*_proj", init_lora_weights=False))
+        return model.get_base_model().model.layers[0].mlp
+
+    for kind in "qwen2", "qwen3_moe":
+        blocks = block(kind, split=True), block(kind, split=False)
+        # A single token often leaves a rank's experts without a row.
+        for rows in 1, 1, 1, 1, 70:
+            x, found = torch.randn(1, rows, 128).to(device, torch.bfloat16).requires_grad_(), []
+            for each in blocks:
+                y, trained = each(x).float(), [weight for weight in each.parameters() if weight.requires_grad]
+                found.append([y, *torch.autograd.grad(y.square().sum(), [x, *trained])])
+            assert all((ours - single).norm() <= 0.03 * single.norm() for ours, single in zip(*found, strict=True))
+
+
+def test_bfloat16_blocks_match_one_process_down_to_one_token(ranks):
+    ranks.run(bfloat16_blocks)
 
 
 def shard_with_dense_layers(device, folder):

@@ -6,6 +6,7 @@ import pickle
 
 import pytest
 import torch
+from accelerate import init_empty_weights
 from peft import LoraConfig, get_peft_model, prepare_model_for_kbit_training
 from transformers import AutoModel, AutoModelForCausalLM, BitsAndBytesConfig, Trainer, TrainingArguments
 
@@ -112,6 +113,15 @@ def test_has_the_attributes_of_a_model_loaded_quantized(tmp_path, bits):
     assert model.config.quantization_config.to_dict() == theirs.config.quantization_config.to_dict()
     assert model.num_parameters() == theirs.num_parameters()
     assert prepare_model_for_kbit_training(model).is_gradient_checkpointing
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_state_dict_loads_into_an_empty_model_with_rotary_buffers(bits):
+    model = quantize(build("llama", tie_word_embeddings=False), bits=bits)
+    with init_empty_weights():
+        empty = build("llama", tie_word_embeddings=False)
+    quantize(empty, bits=bits).load_state_dict(model.state_dict(), assign=True)
+    assert torch.equal(logits(empty.to("cpu")), logits(model))
 
 
 def test_casts_copies_and_pickles_keep_working(tmp_path):
