@@ -4,25 +4,19 @@ import pytest
 import torch
 
 from bnb_core.backends import Backend, using
-from cpu_plugin import cpu_backend
+from cpu_plugin import cpu_backend, without_slow_repeats
 
 # These import `fully_shard`, which is public from torch 2.6.
 collect_ignore = ["distributed"] if torch.__version__ < "2.6" else []
-# Their tests also run by the CPU's kernels. The other folders hold whole jobs, which take too long to run twice.
-_QUICK_FOLDERS = {"backends", "formats", "functional", "nn", "ops", "optim", "properties", "released"}
 
 
 def pytest_addoption(parser):
-    parser.addoption("--cpu-kernels-everywhere", action="store_true", help="run whole jobs by the CPU plugin too")
+    parser.addoption("--all-cpu-kernels", action="store_true", help="run the slow tests of the CPU plugin too")
 
 
 def pytest_collection_modifyitems(config, items):
-    def is_slow_repeat(item):
-        by_kernels = hasattr(item, "callspec") and item.callspec.params.get("device") == "cpu_kernels"
-        return by_kernels and item.path.relative_to(Path(__file__).parent).parts[0] not in _QUICK_FOLDERS
-
-    if not config.getoption("--cpu-kernels-everywhere"):
-        items[:] = [item for item in items if not is_slow_repeat(item)]
+    if not config.getoption("--all-cpu-kernels"):
+        items[:] = without_slow_repeats(items)
 
 
 def pytest_runtest_setup(item):
