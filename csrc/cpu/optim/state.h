@@ -4,13 +4,28 @@
 #include "common/blocks.h"
 #include "common/elements.h"
 #include "common/nearest.h"
+#include "optim/dynamic.h"
+
+// `nearest` is prepared only if `dynamic` does not fit.
+typedef struct {
+  Dynamic dynamic;
+  Nearest nearest;
+} Codebook;
 
 // One of a parameter's states. Without a codebook, `data` holds floats.
 typedef struct {
   u8* data;
   f32* absmax;
-  const Nearest* codebook;
+  const Codebook* codebook;
 } State;
+
+INLINE bool is_dynamic(State state) { return state.codebook && state.codebook->dynamic.fits; }
+
+// The values from `i` on in the block that starts at `first`.
+INLINE Floats dynamic_vector(State state, i64 first, int i) {
+  const f32 absmax = state.absmax[(u64)first / STATE_BLOCK];
+  return decode_dynamic(&state.codebook->dynamic, load_u8(state.data + first + i)) * absmax;
+}
 
 // Zeros follow the `count` values.
 INLINE void load_state(State state, i64 first, i64 count, f32* restrict values) {
@@ -23,19 +38,38 @@ INLINE void load_state(State state, i64 first, i64 count, f32* restrict values) 
     codes = padded;
   }
   const f32 absmax = state.absmax[first / STATE_BLOCK];
-  for (int i = 0; i < STATE_BLOCK; i += LANES) {
-    store(values + i, look_up(state.codebook->values, 256, load_u8(codes + i)) * absmax);
+  const Codebook* book = state.codebook;
+  if (book->dynamic.fits) {
+    for (int i = 0; i < STATE_BLOCK; i += LANES) {
+      store(values + i, decode_dynamic(&book->dynamic, load_u8(codes + i)) * absmax);
+    }
+  } else {
+    for (int i = 0; i < STATE_BLOCK; i += LANES) {
+      store(values + i, look_up(book->nearest.values, 256, load_u8(codes + i)) * absmax);
+    }
   }
   if (count < STATE_BLOCK) clear_bytes(values + count, (STATE_BLOCK - count) * sizeof(f32));
 }
 
+// A negative value never rounds up to zero, so momentum keeps its direction.
+INLINE void encode_state(const Codebook* book, const Floats v[NEAREST_VECTORS], Ints codes[NEAREST_VECTORS]) {
+  if (book->dynamic.fits) {
+    UNROLLED(int i = 0; i < NEAREST_VECTORS; ++i) codes[i] = encode_dynamic(&book->dynamic, v[i]);
+    return;
+  }
+  const Ints last_negative = splat_int((book->nearest.negatives - 1) & 255);
+  nearest_codes(&book->nearest, v, codes);
+  UNROLLED(int i = 0; i < NEAREST_VECTORS; ++i) {
+    codes[i] = choose_ints(v[i] < 0, min_ints(codes[i], last_negative), codes[i]);
+  }
+}
+
 // `upcoming` are addresses to prefetch meanwhile, with `span` bytes at each.
-INLINE void store_state(State state, i64 first, i64 count, const f32* values, const u8* upcoming, i64 span) {
+INLINE void store_state(State state, i64 first, i64 count, const f32* values, f32 absmax, const u8* upcoming, i64 span) {
   enum { AT_ONCE = NEAREST_VECTORS * LANES };
   if (!state.codebook) return write_floats(state.data, DTYPE_FLOAT32, first, count, values);
   u8 padded[STATE_BLOCK], *out = count < STATE_BLOCK ? padded : state.data + first;
-  const Normalizer n = normalizer(state.absmax[first / STATE_BLOCK] = absmax_of(values, STATE_BLOCK));
-  const Ints last_negative = splat_int((state.codebook->negatives - 1) & 255);
+  const Normalizer n = normalizer(state.absmax[first / STATE_BLOCK] = absmax);
   for (int at = 0; at < STATE_BLOCK; at += AT_ONCE) {
     Floats v[NEAREST_VECTORS];
     Ints codes[NEAREST_VECTORS];
@@ -43,11 +77,8 @@ INLINE void store_state(State state, i64 first, i64 count, const f32* values, co
       if (i * LANES % 16 == 0) __builtin_prefetch(upcoming + (at + i * LANES) * span / STATE_BLOCK);
       v[i] = normalize(n, load(values + at + i * LANES));
     }
-    nearest_codes(state.codebook, v, codes);
-    // A negative value never rounds up to zero, so momentum keeps its direction.
-    UNROLLED(int i = 0; i < NEAREST_VECTORS; ++i) {
-      store_bytes(out + at + i * LANES, choose_ints(v[i] < 0, min_ints(codes[i], last_negative), codes[i]));
-    }
+    encode_state(state.codebook, v, codes);
+    UNROLLED(int i = 0; i < NEAREST_VECTORS; ++i) store_bytes(out + at + i * LANES, codes[i]);
   }
   if (count < STATE_BLOCK) copy_bytes(state.data + first, padded, count);
 }

@@ -3,14 +3,14 @@
 // Layout   param, grad  dtype[count]
 //          state1       f32 or u8 [count], or [2, count] for AdEMAMix; state2 likewise, if the rule has it
 //          absmax1, 2   f32[ceil(count / STATE_BLOCK)] for each half of 8-bit state
-//          codebook1, 2 as `prepare_codebook` wrote them, or null for float32 state
+//          codebook1, 2 as `prepare_codebook` wrote them, on a cache line, or null for float32 state
 //          squares      f32[ceil(count / STEP_TASK), 2], or null. If given, it takes each task's squared norms of the
 //                       parameter and of the direction, and nothing else is written.
 #include "common/team.h"
 #include "optim/rules.h"
 #include "optim/state.h"
 
-_Static_assert(sizeof(Nearest) <= PREPARED_CODEBOOK_BYTES, "the table must allow more");
+_Static_assert(sizeof(Codebook) <= PREPARED_CODEBOOK_BYTES, "the table must allow more");
 
 typedef struct {
   StepNumbers step;
@@ -27,15 +27,20 @@ typedef struct {
 typedef struct {
   f32 param[STATE_BLOCK], direction[STATE_BLOCK], states[MOST_STATES][STATE_BLOCK];
   i32 still[STATE_BLOCK];  // all ones where the parameter stays as it is
+  f32 absmax[MOST_STATES];
 } Block;
 
-// `direction` holds the gradient at first.
-INLINE void advance_block(int rule, const Job* job, Block* restrict block) {
+// `direction` holds the gradient at first. If it `decodes`, the states are a whole block of dynamic codes from `first`
+// on, and are not loaded yet. Decoding them here fills the time that the square root and the division take.
+INLINE void advance_block(int rule, bool decodes, const Job* job, i64 first, Block* restrict block) {
   const StepNumbers s = job->step;
   const bool drops = job->states[0].codebook && squares_of(rule) >= 0;
+  Ints absmax[MOST_STATES] = {0};
   for (int i = 0; i < STATE_BLOCK; i += LANES) {
-    Floats states[MOST_STATES];
-    UNROLLED(int k = 0; k < states_of(rule); ++k) states[k] = load(block->states[k] + i);
+    Floats before[MOST_STATES], states[MOST_STATES];
+    UNROLLED(int k = 0; k < states_of(rule); ++k) {
+      states[k] = before[k] = decodes ? dynamic_vector(job->states[k], first, i) : load(block->states[k] + i);
+    }
     const Floats g = load(block->direction + i) * s.gradient_scale;
     const Floats decayed = s.coupled_decay ? fmadd(load(block->param + i), splat(s.coupled_decay), g) : g;
     Floats direction = advance(rule, &s, decayed, states);
@@ -46,15 +51,19 @@ INLINE void advance_block(int rule, const Job* job, Block* restrict block) {
       const Ints overflows = magnitude(squares) == __builtin_inff(), skipped = (g == 0) & -s.skip_zeros;
       const Ints dropped = choose_ints(are_finite(g), overflows, splat_int(-(states_of(rule) > 1))) & -drops;
       UNROLLED(int k = 0; k < states_of(rule); ++k) {
-        states[k] = choose(skipped, load(block->states[k] + i), choose(dropped, splat(0), states[k]));
+        states[k] = choose(skipped, before[k], choose(dropped, splat(0), states[k]));
       }
       still = dropped | skipped;
       direction = choose(still, splat(0), direction);
     }
-    UNROLLED(int k = 0; k < states_of(rule); ++k) store(block->states[k] + i, states[k]);
+    UNROLLED(int k = 0; k < states_of(rule); ++k) {
+      store(block->states[k] + i, states[k]);
+      absmax[k] = widen_absmax(absmax[k], states[k]);
+    }
     store(block->direction + i, direction);
     *(Ints*)(block->still + i) = still;
   }
+  UNROLLED(int k = 0; k < states_of(rule); ++k) block->absmax[k] = finish_absmax(absmax[k]);
 }
 
 // As backends/reference/stochastic.py does it, for the elements from `first` on.
@@ -91,9 +100,13 @@ static void step_task(const void* pointer, i64 task, void* scratch) {
     const i64 count = min(STATE_BLOCK, job->count - first);
     read_floats(job->param, dtype, first, count, block->param, STATE_BLOCK);
     read_floats(job->grad, dtype, first, count, block->direction, STATE_BLOCK);
-    for (int k = 0; k < states_of(rule); ++k) load_state(job->states[k], first, count, block->states[k]);
-    UNROLLED(int each = RULE_ADAM; each <= RULE_LION; ++each) {
-      if (each == rule) advance_block(each, job, block);
+    if (rule == RULE_ADAM && count == STATE_BLOCK && is_dynamic(job->states[0]) && is_dynamic(job->states[1])) {
+      advance_block(RULE_ADAM, true, job, first, block);
+    } else {
+      for (int k = 0; k < states_of(rule); ++k) load_state(job->states[k], first, count, block->states[k]);
+      UNROLLED(int each = RULE_ADAM; each <= RULE_LION; ++each) {
+        if (each == rule) advance_block(each, false, job, first, block);
+      }
     }
     if (job->squares) {
       for (int i = 0; i < count; i += LANES) {
@@ -109,7 +122,7 @@ static void step_task(const void* pointer, i64 task, void* scratch) {
     if (count < STATE_BLOCK) copy_bytes(param, padded, count * element_size(dtype));
     for (int k = 0; k < states_of(rule); ++k) {
       const u8* stream = k ? element_at(job->grad, dtype, first) : param;
-      store_state(job->states[k], first, count, block->states[k], stream + 2 * span, span);
+      store_state(job->states[k], first, count, block->states[k], block->absmax[k], stream + 2 * span, span);
     }
   }
   if (!job->squares) return;
@@ -118,7 +131,9 @@ static void step_task(const void* pointer, i64 task, void* scratch) {
 }
 
 KERNEL(prepare_codebook) {
-  prepare_nearest(prepared, codebook, uses);
+  Codebook* book = prepared;
+  fit_dynamic(&book->dynamic, codebook);
+  if (!book->dynamic.fits) prepare_nearest(&book->nearest, codebook, uses);
   return 0;
 }
 

@@ -52,6 +52,7 @@ INLINE Table16 table16(const f32* values) { return (Table16){_mm256_loadu_ps(val
 INLINE Floats look_up16(Table16 table, Ints codes) {
   return _mm256_blendv_ps(permute(table.low, codes), permute(table.high, codes), (__m256)((Uints)codes << 28));
 }
+INLINE Floats look_up8(const f32* table, Ints codes) { return permute(_mm256_loadu_ps(table), codes); }
 
 INLINE Ints gather(const void* table, Ints indices) { return (Ints)_mm256_i32gather_epi32(table, (__m256i)indices, 4); }
 INLINE Floats look_up(const f32* table, int size, Ints codes) { return (Floats)gather(table, codes); }

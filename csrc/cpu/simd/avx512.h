@@ -53,6 +53,9 @@ typedef Floats Table16;
 INLINE Table16 table16(const f32* values) { return _mm512_loadu_ps(values); }
 INLINE Floats look_up16(Table16 table, Ints codes) { return permute(table, codes); }
 
+// Eight floats, looked up by the low three bits of each lane. The table holds them twice.
+INLINE Floats look_up8(const f32* table, Ints codes) { return permute(_mm512_loadu_ps(table), codes); }
+
 INLINE Ints gather(const void* table, Ints indices) { return (Ints)_mm512_i32gather_epi32((__m512i)indices, table, 4); }
 
 // In a table whose `size` is a power of two up to 256. Even eight permutes and their blends are quicker than a gather.

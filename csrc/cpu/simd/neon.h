@@ -44,6 +44,9 @@ INLINE Ints load_codes(const u8* p) { return vdupq_n_s32(p[0] | p[1] << 8) >> (I
 typedef uint8x16x4_t Table16;
 INLINE Table16 table16(const f32* values) { return vld1q_u8_x4((const u8*)values); }
 INLINE Floats look_up16(Table16 table, Ints codes) { return (Floats)vqtbl4q_u8(table, entry_bytes(codes & 15)); }
+INLINE Floats look_up8(const f32* table, Ints codes) {
+  return (Floats)vqtbl2q_u8(vld1q_u8_x2((const u8*)table), entry_bytes(codes & 7));
+}
 
 INLINE Ints gather(const void* table, Ints indices) {
   const i32* entries = table;

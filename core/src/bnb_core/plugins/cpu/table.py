@@ -25,7 +25,7 @@ CONSTANTS = {
     "CANDIDATES": 16,
     "HALF_BINS": 127,
     "STEP_TASK": 1 << 15,
-    "PREPARED_CODEBOOK_BYTES": 27 << 10,
+    "PREPARED_CODEBOOK_BYTES": 28 << 10,
 }
 
 TEAM = Struct("Team", "i64 threads, void* torch_parallel_for, void* GOMP_parallel, u8* scratch, i64 scratch_bytes")
