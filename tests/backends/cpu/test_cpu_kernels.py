@@ -133,6 +133,39 @@ def test_values_at_and_beside_every_boundary_of_a_codebook(backend, book):
         assert torch.equal(found, F.quantize_blockwise(x, values, blocksize=4096)[0])
 
 
+@pytest.mark.parametrize(
+    ("values", "fits"),
+    [
+        pytest.param(F.create_dynamic_map(), True, id="signed"),
+        pytest.param(F.create_dynamic_map(signed=False), True, id="unsigned"),
+        pytest.param(F.create_dynamic_map().index_fill(0, torch.tensor(200), 0.24), False, id="one-entry-moved"),
+        pytest.param(torch.full((256,), math.nan), False, id="nan"),
+    ],
+)
+def test_only_the_dynamic_codebooks_take_the_steps_quick_way(backend, values, fits):
+    prepared = torch.empty(CONSTANTS["PREPARED_CODEBOOK_BYTES"], dtype=torch.uint8)
+    backend._kernels.run("prepare_codebook", codebook=values, uses=1, prepared=prepared)
+    assert prepared[0] == fits
+
+
+@pytest.mark.parametrize("signed", [True, False], ids=["signed", "unsigned"])
+def test_a_step_finds_the_nearest_code_at_every_magnitude(backend, signed):
+    def codes():
+        param = torch.nn.Parameter(torch.zeros_like(grad))
+        param.grad, optimizer = grad, bnb_core.optim.Adam8bit([param], betas=(0.0, 0.0))
+        optimizer.step()
+        return optimizer.state[param]["state1" if signed else "state2"].int()
+
+    grad = torch.logspace(-9 if signed else -4.5, 0, 256 * 256).view(256, 256) * torch.randn(256, 256).sign()
+    grad[:, 0] = 1
+    found = codes()
+    with using(Backend(), "cpu"):
+        expected = codes()
+    assert len(expected.unique()) > 250
+    assert (found - expected).abs().max() <= 1
+    assert (found != expected).sum() <= 4
+
+
 def test_explain_names_the_level_and_the_kernel(backend):
     layer = bnb_core.quantize(torch.nn.Sequential(torch.nn.Linear(256, 64)), progress=False)
     routes = [bnb_core.explain(layer, rows=rows).routes["0"] for rows in (1, 40)]
