@@ -52,6 +52,7 @@ class CpuBackend(Backend):
         self.level, self._selection, self._kernel = level, selection, kernel
         self._kernels = Kernels(selection.library, level)
         self._int8 = Int8(self._kernels)
+        self._most_int8_tokens = gemm.most_int8_tokens(level)
 
     def with_kernel(self, kernel: str) -> "CpuBackend":
         """Runs 4-bit products of any length by the kernels for "few" tokens, by "tiles", or by torch's "gemm"."""
@@ -144,8 +145,11 @@ class CpuBackend(Backend):
     def quantize_rows(self, x: Tensor, threshold: float) -> tuple[Tensor, Tensor, Tensor | None]:
         return self._int8.quantize_rows(x, threshold) if x.numel() else super().quantize_rows(x, threshold)
 
+    def _takes_int8(self, tokens: int, weight: Tensor) -> bool:
+        return 0 < tokens <= self._most_int8_tokens and weight.numel() > 0
+
     def integer_product(self, codes: Tensor, weight: Tensor, out: Tensor) -> None:
-        if not (codes.numel() and weight.numel()):
+        if not self._takes_int8(len(codes), weight):
             return super().integer_product(codes, weight, out)
         self._int8.multiply(weight8(weight, None, None, torch.float32), codes, None, None, None, out)
 
@@ -158,7 +162,7 @@ class CpuBackend(Backend):
         x: Tensor | None = None,
         columns: Tensor | None = None,
     ) -> Tensor:
-        if not (rows.codes.numel() and weight.codes.numel()):
+        if not self._takes_int8(len(rows.codes), weight.codes):
             return super().scaled_product(rows, weight, bias, dtype, x, columns)
         out = rows.codes.new_empty((len(rows.codes), len(weight.codes)), dtype=dtype)
         return self._int8.multiply(weight8(*weight, bias, dtype), *rows, x, columns, out)
@@ -167,7 +171,8 @@ class CpuBackend(Backend):
         inherited = super().prepare_int8(x, weight, bias, threshold)
         if not weight.codes.numel():
             return inherited
-        return self._int8.layer(weight8(*weight, bias, x.dtype), len(weight.codes), float(threshold), inherited)
+        struct, (n, k) = weight8(*weight, bias, x.dtype), weight.codes.shape
+        return self._int8.layer(struct, n, float(threshold), inherited, self._most_int8_tokens * k)
 
     def prepare_step(self, settings: Settings, batch: Batch) -> CpuStep:
         return CpuStep(self._kernels, batch)
@@ -184,6 +189,8 @@ class CpuBackend(Backend):
     def route_int8(self, x: Tensor, weight: Weight8, threshold: float) -> Route:
         if not (x.numel() and weight.codes.numel()):
             return super().route_int8(x, weight, threshold)
+        if not self._takes_int8(math.prod(x.shape[:-1]), weight.codes):
+            return Route(self.name, self.plugin, f"quantize_rows_{self.level}", "torch's GEMM")
         return Route(self.name, self.plugin, f"int8_product_{self.level}")
 
     def route(self, method: str, dtype: torch.dtype) -> Route:

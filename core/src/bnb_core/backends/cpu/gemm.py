@@ -1,10 +1,11 @@
-"""The 4-bit product of many bfloat16 tokens by torch's GEMM, for CPUs with instructions that the kernels do not use."""
+"""Where torch's own products are faster than the kernels, and the 4-bit product by way of them."""
 
 import math
 
 import torch
 from torch import Tensor
 
+from ..._torch.private import int_mm
 from ...formats.weight4 import Epilogue, Weight4
 from . import structs
 from .kernels import Kernels
@@ -18,6 +19,11 @@ def most_tokens(features: frozenset[str], dtype: torch.dtype, transposed: bool) 
     if dtype is not torch.bfloat16 or "amx" not in features:
         return math.inf
     return 32 if transposed else 96
+
+
+def most_int8_tokens(level: str) -> float:
+    """The same for int8 matrices. With VNNI, torch gains from repacking the weight at every call."""
+    return 24 if int_mm and level == "avx512" else math.inf
 
 
 def by_strips(kernels: Kernels, x: Tensor, weight: Weight4, starts: Tensor | None, epilogue: Epilogue | None) -> Tensor:

@@ -38,11 +38,11 @@ class Int8:
         self._multiply(weight, *rows, address(x), dtype, address(columns), outliers, out.data_ptr())
         return out
 
-    def layer(self, weight: bytes, n: int, threshold: float, inherited: Int8Product) -> Int8Product:
-        """`inherited` serves an empty input."""
+    def layer(self, weight: bytes, n: int, threshold: float, inherited: Int8Product, most: float) -> Int8Product:
+        """`inherited` serves an input that is empty, or has more than `most` elements."""
 
         def product(x: Tensor, whole: Weight8, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
-            if not x.numel():
+            if not 0 < x.numel() <= most:
                 return inherited(x, whole, bias)  # type: ignore[return-value]
             codes, scales, columns = self.quantize_rows(x, threshold)
             return self.multiply(weight, codes, scales, x, columns, x.new_empty((*x.shape[:-1], n))), columns
