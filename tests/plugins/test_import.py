@@ -10,13 +10,14 @@ import importlib, pkgutil, sys, torch
 import bnb_core
 assert hasattr(torch.ops.bnb_core, "dequantize_4bit"), "the operators are not registered"
 # These are imported only on request, and bring transformers or DTensor, which import the compiler.
-on_request = "bnb_core.hf", "bnb_core.cli.jobs", "bnb_core.models.sharding", "bnb_core.nn.parallel", "bnb_core.nn.share"
+on_request = "bnb_core.hf", "bnb_core.cli.jobs", "bnb_core.models.sharding"
 packages = [bnb_core]
 for package in packages:
     for module in pkgutil.iter_modules(getattr(package, "__path__", []), f"{package.__name__}."):
         if module.name not in on_request:
             packages.append(importlib.import_module(module.name))
-assert "torch._dynamo" not in sys.modules
+import bitsandbytes, bnb_core.models.sharding
+assert not {"torch._dynamo", "torch.distributed.tensor"} & sys.modules.keys()
 assert not torch.cuda.is_initialized()
 assert bnb_core.plugins.cuda.driver.library.cache_info().misses == 0, "the driver was opened"
 assert {"12.6", "12.8"} <= bnb_core.plugins.discover().keys()

@@ -10,6 +10,7 @@ Forward = TypeVar("Forward", bound=Callable[..., Any])
 
 # Before, torch.compile did not follow subclasses of Parameter.
 COMPILES_LAYERS = torch.__version__ >= "2.8"
+SPLITS_LAYERS = torch.__version__ >= "2.6"
 
 
 def compiled_if_possible(forward: Forward) -> Forward:

@@ -125,7 +125,7 @@ def _follow_shares(model: nn.Module, adapter: str) -> None:
 @torch.no_grad()
 def _follow_share(name: str, layer: Any, adapter: str) -> None:
     """Make the adapter of a split layer equal on all ranks, and have it compute with the same split."""
-    from ..nn.parallel import ParallelAdapter
+    from ..models.sharding.layers import ParallelAdapter
 
     base, sides = layer.get_base_layer(), (layer.lora_B, layer.lora_A)
     if adapter in layer.lora_variant:

@@ -9,9 +9,9 @@ from torch.utils.hooks import RemovableHandle
 
 from ..models.layer_formats import FourBit
 from ..models.layer_search import generic_name
-from ..models.sharding import share_for
+from ..models.sharding.layers import whole
+from ..models.sharding.splitting import share_for
 from ..nn.module4 import Module4bit
-from ..nn.parallel import whole
 from .placing import Placing
 
 

@@ -68,7 +68,7 @@ class Placing:
     def _own_part(self, key: str, weight: Any) -> Any:
         if not (share := self.shares.get(key.rpartition(".")[0])):
             return weight
-        from ..nn.parallel import share_of
+        from ..models.sharding.layers import share_of
 
         share.check(key, self.shapes[key], weight.blocksize)
         return share_of(weight, share)
@@ -103,7 +103,7 @@ class Placing:
             else:
                 new = linear_for(old, form, weights[0])
             if share := self.shares.get(name):
-                from ..models.sharding import parallel_module
+                from ..models.sharding.splitting import parallel_module
 
                 new = parallel_module(new, weights, share)
             replace(self.model, [name], {old: new})

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-from ..formats.scales import Scales
-from ..formats.weight4 import Weight4
-from ..ops.checks import BLOCK_SIZES
+from ...formats.scales import Scales
+from ...formats.weight4 import Weight4
+from ...ops.checks import BLOCK_SIZES
 
 _MOST_RANKS_TO_SUGGEST = 64
 

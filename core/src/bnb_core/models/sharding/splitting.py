@@ -1,7 +1,7 @@
-"""Splits the 4-bit layers of a model among processes."""
+"""Follows a plan of styles, and replaces modules by their shares."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -9,15 +9,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from ..nn import Experts4bit, Linear4bit
-from ..nn.parallel import ParallelExperts4bit, ParallelGroupedLinear4bit, ParallelLinear4bit, share_of
-from ..nn.share import Share
-from .dequantization import check_decodable, quantized_parts
-from .layer_search import generic_name
-from .records import update_records
-from .replacement import replace
-
-M = TypeVar("M", bound=nn.Module)
+from ...nn import Experts4bit, Linear4bit
+from ..dequantization import check_decodable, quantized_parts
+from ..layer_search import generic_name
+from ..records import update_records
+from ..replacement import replace
+from .layers import ParallelExperts4bit, ParallelGroupedLinear4bit, ParallelLinear4bit, share_of
+from .share import Share
 
 # transformers' names, with the options of `Share`. Its "columns" are those of the output, and so the weight's rows.
 STYLES: dict[str, dict[str, Any]] = {
@@ -35,13 +33,7 @@ _SUMMED_GRADIENTS = "replicated_with_grad_allreduce"
 _OPTIONAL = "replicate", "embedding_rowwise", "embedding_colwise", "moe_tp_experts", "ep_router", "local_params"
 
 
-def shard(model: M, mesh: DeviceMesh, plan: Mapping[str, str] | None = None) -> M:
-    """Keep only this process's share of a quantized model, in place, and return the model.
-
-    `plan` maps modules' names, with `*` for any number, to transformers' styles, such as "colwise" and "rowwise". It
-    defaults to `model.tp_plan`. 4-bit experts are always spread over the ranks. Every rank of the one-dimensional
-    `mesh` must pass the same model, and later the same inputs.
-    """
+def split(model: nn.Module, mesh: DeviceMesh, plan: Mapping[str, str] | None) -> None:
     if mesh.ndim != 1:
         raise ValueError(f'The mesh must have one dimension, but it has {mesh.ndim}; pass a part, as in mesh["tp"]')
     check_decodable(model)
@@ -78,7 +70,6 @@ def shard(model: M, mesh: DeviceMesh, plan: Mapping[str, str] | None = None) -> 
                 if parameter.requires_grad:
                     parameter.register_hook(Share(mesh).total)
     update_records(model)
-    return model
 
 
 def share_for(name: str, module: nn.Module, style: str | None, mesh: DeviceMesh) -> Share | None:

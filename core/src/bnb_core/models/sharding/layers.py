@@ -8,15 +8,15 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from .._torch.autocast import autocast_dtype
-from ..formats.weight4 import Weight4
-from ..functional.quant_state import QuantState
-from ..ops.matmul4 import matmul4
-from .experts4 import Experts4bit, GroupedLinear4bit, LowRank
-from .linear4 import Linear4bit
-from .module4 import Module4bit
-from .params4 import Params4bit
-from .saved4 import pop_state, saved_state
+from ..._torch.autocast import autocast_dtype
+from ...formats.weight4 import Weight4
+from ...functional.quant_state import QuantState
+from ...nn.experts4 import Experts4bit, GroupedLinear4bit, LowRank
+from ...nn.linear4 import Linear4bit
+from ...nn.module4 import Module4bit
+from ...nn.params4 import Params4bit
+from ...nn.saved4 import pop_state, saved_state
+from ...ops.matmul4 import matmul4
 from .share import Share
 
 
