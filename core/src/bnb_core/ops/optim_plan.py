@@ -13,6 +13,7 @@ from .checks import check_memory
 
 # It is as distinct as `id`, which is ten times slower in a process with an audit hook.
 identity = object.__hash__
+_TITLES = {"param": "A parameter", "grad": "A gradient"}
 
 
 class Plan:
@@ -24,36 +25,28 @@ class Plan:
     def __init__(self, step: Step, key: object, batch: Batch) -> None:
         self.step, self.key, self.size = step, key, len(batch.params)
         columns = {"param": batch.params, "grad": batch.grads, **batch.state}
-        self._same_forms = {name: same_forms_as(_once_each(name, column)) for name, column in columns.items()}
-        self._seen: dict[str, tuple[list[int], list[int]]] = {}
+        # Parameters share their codebooks until the state is copied, and the quick comparison of forms refuses repeats.
+        self._repeating = {name for name in columns.keys() & BOOK_KEYS if len(_once_each(columns[name])) < self.size}
+        self._same_forms = {
+            name: same_forms_as(_once_each(column) if name in self._repeating else column)
+            for name, column in columns.items()
+        }
 
     def locate(self, batch: Batch, just_checked: bool = False) -> Addresses:
         """Where the tensors lie now. Empty if one has another form, so that the batch needs a new plan."""
         addresses = {}
-        for name, title, column in (("param", "A parameter", batch.params), ("grad", "A gradient", batch.grads)):
-            if not (just_checked or self._same_forms[name](column)):
+        for name, column in {"param": batch.params, "grad": batch.grads, **batch.state}.items():
+            distinct = _once_each(column) if name in self._repeating else column
+            if not (just_checked or self._same_forms[name](distinct)):
                 return {}
-            addresses[name] = _with_memory(title, column, list(map(Tensor.data_ptr, column)))
-        for name, column in batch.state.items():
-            tensors = column[:1] if name in BOOK_KEYS and all(map(is_, column, repeat(column[0]))) else column
-            found = list(map(Tensor.data_ptr, tensors)), list(map(identity, tensors))
-            # The same object at the same address is the buffer that was checked.
-            if found != self._seen.get(name):
-                if not (just_checked or self._same_forms[name](_once_each(name, tensors, found[1]))):
-                    return {}
-                self._seen[name] = _with_memory(name, tensors, found[0]), found[1]
-            addresses[name] = self._seen[name][0] if tensors is column else found[0] * len(column)
+            found = [column[0].data_ptr()] * len(column) if len(distinct) == 1 else list(map(Tensor.data_ptr, column))
+            for tensor in () if all(found) else distinct:
+                check_memory(_TITLES.get(name, name), tensor)
+            addresses[name] = found
         return addresses
 
 
-def _with_memory(name: str, tensors: Sequence[Tensor], addresses: list[int]) -> list[int]:
-    for tensor in () if all(addresses) else tensors:
-        check_memory(name, tensor)
-    return addresses
-
-
-def _once_each(name: str, tensors: Sequence[Tensor], identities: list[int] | None = None) -> Sequence[Tensor]:
-    """Codebooks repeat, which the quick comparison of forms refuses."""
-    if name not in BOOK_KEYS:
-        return tensors
-    return list(dict(zip(identities or map(identity, tensors), tensors, strict=True)).values())
+def _once_each(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    if all(map(is_, tensors, repeat(tensors[0]))):
+        return tensors[:1]
+    return list(dict(zip(map(identity, tensors), tensors, strict=True)).values())
