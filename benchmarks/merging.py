@@ -46,13 +46,13 @@ def main() -> None:
     training, held_out = (each[torch.randperm(len(each))] for each in rows.tensor_split([len(rows) * 4 // 5]))
     held_out = held_out[:HELD_OUT]
 
-    base = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16)
+    base = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)  # most CPUs are slow in 16 bits
     before = loss(bnb_core.quantize(base, device=device), held_out)
     model = fine_tuned(base, training, options.adapter)
     losses = {"Before the fine-tune": before, "With the adapter": (after := loss(model, held_out))}
-    print(losses, flush=True)
     losses["peft's `merge_and_unload`"] = loss(copy.deepcopy(model).merge_and_unload(), held_out)
-    merged = bnb_core.hf.merge(model, bits=4, calibration=training[:CALIBRATION].split(8))
+    losses["`merge`"] = loss(bnb_core.hf.merge(copy.deepcopy(model)).float(), held_out)
+    merged = bnb_core.hf.merge(model, dtype=torch.float32, bits=4, calibration=training[:CALIBRATION].split(8))
     losses["`merge(bits=4)`"] = loss(merged, held_out)
     harness.print_table(
         ["Model", "Held-out loss", "Gain kept"],

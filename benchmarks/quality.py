@@ -35,7 +35,7 @@ def measure(options: argparse.Namespace) -> None:
     checkpoint, device = Checkpoint(options.model), "cuda" if torch.cuda.is_available() else "cpu"
     original = checkpoint.load().to(device, torch.float32)  # most CPUs are slow in 16 bits
     calibration, held_out = (
-        batches(checkpoint, options.calibration, 32, False),
+        batches(checkpoint, options.calibration, options.rows, False),
         batches(checkpoint, options.text, 16, True),
     )
     for name in options.formats:
@@ -45,11 +45,9 @@ def measure(options: argparse.Namespace) -> None:
             size = stored_size(torch.nn.Module.to(copy.deepcopy(model), torch.bfloat16))
             # Decoding the weights once is quicker on a CPU, and gives the same products.
             found = vars(bnb_core.evaluate(bnb_core.dequantize(model), original, held_out, progress=False))
+            case = {"model": options.model, "format": name, "method": method, "size": size}
             with options.results.open("a") as file:
-                print(
-                    json.dumps(found | {"model": options.model, "format": name, "method": method, "size": size}),
-                    file=file,
-                )
+                print(json.dumps(found | case), file=file)
 
 
 def plot(results: list[dict], path: str) -> None:
@@ -76,6 +74,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--formats", nargs="*", choices=FORMATS, default=["64-nested"])
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
+    parser.add_argument("--rows", type=int, default=32, help=f"of {LENGTH} tokens, to calibrate on")
     parser.add_argument("--plot", metavar="PNG")
     options = parser.parse_args()
     if options.formats:
