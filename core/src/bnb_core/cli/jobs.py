@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import logging
 import math
 import tempfile
 from pathlib import Path
@@ -74,8 +75,9 @@ def _unquantized(name: str, trust_remote_code: bool) -> Checkpoint:
 
 
 def _start(device: str | None) -> torch.device:
-    """Silences transformers, but for downloads, and tries the device."""
+    """Silences transformers and accelerate, but for downloads, and tries the device."""
     transformers.logging.set_verbosity_error()
+    logging.getLogger("accelerate").setLevel(logging.ERROR)
     transformers.logging.disable_progress_bar()
     enable_progress_bars()
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
