@@ -47,6 +47,10 @@ def edited(saved, tmp_path):
         pytest.param(b'{"text": "a"}\n\n{"text": "b', "Line 3 of", id="cut-off"),
         pytest.param(b'{"prompt": "a"}', "only the keys ['prompt']", id="other-keys"),
         pytest.param(b'{"messages": ["a"]}', 'objects with "role"', id="bad-messages"),
+        pytest.param(b'{"messages": [{"role": "user", "value": "a"}]}', 'and "content"', id="no-content"),
+        pytest.param(b'{"text": ["a"]}', "not a string", id="a-list-as-text"),
+        pytest.param(b'{"text": null}\n{"text": "the fox"}', "it has 3 tokens", id="null-is-empty"),
+        pytest.param(b"the fox\nthe dog\0", "Line 2 of", id="nul"),
         pytest.param(b'[{"text": "a"}]', "not a JSON object", id="an-array"),
     ],
 )
@@ -83,6 +87,11 @@ def test_bad_models(refused, edited, text, tmp_path):
     refused("lacks 1 of its model's tensors, such as model.layers.1.mlp.up_proj.weight", folder)
     file.write_bytes(file.read_bytes()[:-100])
     refused("Cannot read the weights", folder)
+
+
+def test_an_old_transformers(refused, saved, monkeypatch):
+    monkeypatch.setattr("bnb_core.cli.jobs.transformers.__version__", "4.57.6")
+    refused("needs transformers 5.17 or later", saved("llama"))
 
 
 def test_a_quantized_model(refused, edited):

@@ -33,7 +33,9 @@ def test_methods_that_loading_cannot_use(options, message):
 
 
 def adapted(kind, device="cpu", size=0.01, **options):
-    model = bnb_core.quantize(build(kind), device=device, progress=False, **options)
+    # Every token goes to every expert. The few for which a router chose differently would outweigh all the others.
+    model = build(kind, **{"num_experts_per_tok": 4} if kind == "mixtral" else {})
+    model = bnb_core.quantize(model, device=device, progress=False, **options)
     model = get_peft_model(model, LoraConfig(target_modules=["q_proj", "v_proj", "o_proj", "c_attn", "c_fc"]))
     for name, parameter in model.named_parameters():
         if "lora_B" in name:

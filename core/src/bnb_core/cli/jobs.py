@@ -11,7 +11,9 @@ from pathlib import Path
 import torch
 import transformers
 from huggingface_hub.utils.tqdm import enable_progress_bars
+from packaging.version import Version
 
+from ..hf.quantizer import OLDEST_TO_LOAD
 from ..hf.streaming.job import Job
 from ..hf.streaming.original import Checkpoint, Original
 from ..hf.streaming.samples import Samples
@@ -76,6 +78,11 @@ def _unquantized(name: str, trust_remote_code: bool) -> Checkpoint:
 
 def _start(device: str | None) -> torch.device:
     """Silences transformers and accelerate, but for downloads, and tries the device."""
+    if Version(transformers.__version__) < Version(OLDEST_TO_LOAD):
+        raise ValueError(
+            f"This command needs transformers {OLDEST_TO_LOAD} or later, but this is {transformers.__version__}. "
+            "Run: pip install -U transformers"
+        )
     transformers.logging.set_verbosity_error()
     logging.getLogger("accelerate").setLevel(logging.ERROR)
     transformers.logging.disable_progress_bar()

@@ -39,13 +39,17 @@ def _lines(path: str) -> Iterator[tuple[int, str]]:
             encoding = json.detect_encoding(raw.peek(4)[:4])
             for number, line in enumerate(io.TextIOWrapper(raw, encoding), 1):
                 if "\0" in line:
-                    raise UnicodeError
+                    raise ValueError(f"Line {number} of {path} has a NUL byte; pass text, not a binary file")
                 if text := line.lstrip("\ufeff").rstrip():  # files that were joined have marks inside
                     yield number, text
     except UnicodeError:
         raise ValueError(f"{path} is not Unicode text; unpack it if it is compressed, or save it as UTF-8") from None
     except OSError as error:
         raise OSError(f"Cannot read {path}: {error.strerror}") from error
+
+
+def _is_message(value: object) -> bool:
+    return isinstance(value, dict) and "role" in value and ("content" in value or "tool_calls" in value)
 
 
 def _record(path: str, number: int, line: str) -> Document:
@@ -59,11 +63,15 @@ def _record(path: str, number: int, line: str) -> Document:
     if not isinstance(record, dict):
         raise refuse("is not a JSON object")
     messages, text = record.get("messages"), record.get("text")
+    if text is None and record.keys() & {"text", "messages"}:
+        text = ""  # exported tables have null where a text is empty
     if messages:
-        if not (isinstance(messages, list) and all(isinstance(each, dict) and "role" in each for each in messages)):
+        if not (isinstance(messages, list) and all(map(_is_message, messages))):
             raise refuse('has messages that are not a list of objects with "role" and "content"')
         return Document(number, messages)
-    if not isinstance(text, str):
+    if text is None:
         raise refuse(f"has no text or messages, only the keys {list(record)}")
+    if not isinstance(text, str):
+        raise refuse("has a text that is not a string")
     # Half of a surrogate pair, as scraped text may hold, would stop the tokenizer.
     return Document(number, text.encode(errors="replace").decode().replace("\r\n", "\n"), ends=bool(text))
