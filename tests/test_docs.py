@@ -39,6 +39,8 @@ def cases():
 def test_examples_run(page, with_gpu, tmp_path, monkeypatch):
     if not COMPILES_LAYERS and any("fullgraph=True" in code for _, code in blocks(page)):
         pytest.skip("this torch cannot compile the layers whole")
+    if any(re.search(r"hf\.(QuantizationConfig|get_peft_model)", code) for _, code in blocks(page)):
+        pytest.importorskip("transformers", minversion="5.17")
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
     for mark, code in blocks(page):

@@ -34,6 +34,7 @@ MIXTURES = [pytest.param(kind, marks=needs_loader) for kind in ("mixtral", "qwen
 def build(kind, dtype=torch.float32, **sizes):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **SIZES[kind] | sizes), dtype=dtype)
+    model.config.dtype = dtype  # as loading sets it, which `from_config` did not in transformers 4
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):
             torch.nn.init.normal_(parameter, std=0.1)
