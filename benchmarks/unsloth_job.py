@@ -1,0 +1,150 @@
+"""Fine-tune and generate through unsloth, on bnb-core and on bitsandbytes: time, memory and losses.
+
+The model is random, with the blocks of Llama 3 8B. unsloth patches other libraries, so each variant has a process of
+its own. They load and warm up together, and are then timed in turns.
+"""
+
+import multiprocessing
+import os
+import statistics
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+
+import harness
+from llama import SHAPES
+
+PATHS = {
+    "default": {},
+    "lib": {"UNSLOTH_BNB_TRITON": "0"},
+    "matmul_4bit": {"UNSLOTH_BNB_GEMM_4BIT": "1"},
+}
+OFFLINE = {"HF_HUB_OFFLINE": "1", "UNSLOTH_DISABLE_STATISTICS": "1", "UNSLOTH_DISABLE_AUTO_UPDATES": "1"}
+BATCH, LENGTH, VOCABULARY, STEPS, NEW_TOKENS = 2, 512, 4096, 10, 24
+PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+
+def save_model(folder, layers):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+
+    tokens = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(False)
+    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(folder)
+    shape = SHAPES["8b"]
+    config = LlamaConfig(
+        vocab_size=VOCABULARY, hidden_size=shape.width, intermediate_size=shape.hidden, num_hidden_layers=layers,
+        num_attention_heads=shape.heads, num_key_value_heads=shape.kv_heads, pad_token_id=0,
+    )  # fmt: skip
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    torch.cuda.empty_cache()
+
+
+class Job:
+    """What one worker holds."""
+
+    def __init__(self, folder):
+        from unsloth import FastLanguageModel
+
+        import bitsandbytes as bnb
+
+        model, _ = FastLanguageModel.from_pretrained(folder, LENGTH, torch.bfloat16, load_in_4bit=True)
+        self.weights = sum(each.weight.nbytes for name, each in model.named_modules() if name.endswith("_proj"))
+        self.model = FastLanguageModel.get_peft_model(model, 16, PROJECTIONS, use_gradient_checkpointing=True)
+        self.optimizer = bnb.optim.AdamW8bit([p for p in self.model.parameters() if p.requires_grad], 1e-5)
+        self.tokens = torch.randint(3, VOCABULARY, (BATCH, LENGTH), generator=torch.Generator().manual_seed(0)).cuda()
+        self.version = bnb.__version__
+
+    def step(self):
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = self.model(input_ids=self.tokens, labels=self.tokens).loss
+        loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss.item()
+
+    def generate(self, rows):
+        prompts = self.tokens.view(-1, 16)[:rows]
+        lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
+        self.model.generate(input_ids=prompts, attention_mask=torch.ones_like(prompts), do_sample=False, **lengths)
+
+
+def start(folder, place, variables, upstream):
+    global job
+    os.environ.update(OFFLINE, **variables)
+    if upstream:
+        sys.path.insert(0, upstream)
+        os.environ.pop("BNB_CUDA_VERSION", None)
+    # unsloth writes its compiled modules to the working folder, and its greetings to the standard output.
+    os.chdir(tempfile.mkdtemp(dir=place))
+    sys.stdout = sys.stderr
+    job = Job(folder)
+    assert ("+bnbcore" in job.version) != bool(upstream), f"This variant runs under bitsandbytes {job.version}"
+    torch.cuda.reset_peak_memory_stats()
+    losses = [job.step() for _ in range(STEPS)]
+    for rows in 0, 1, 4:
+        milliseconds(rows)
+    return {"losses": losses, "weights": job.weights, "peak": torch.cuda.max_memory_allocated()}
+
+
+def milliseconds(rows):
+    """For a token of each of `rows` sequences, or without rows for a training step."""
+    if rows:
+        job.model.for_inference()
+        return harness.wall_time(lambda: job.generate(rows), 1, 1) / NEW_TOKENS / 1e3
+    job.model.for_training()
+    return harness.wall_time(job.step, 1, 1) / 1e3
+
+
+def main():
+    parser = harness.parser(__doc__)
+    parser.add_argument("--paths", nargs="+", choices=PATHS, default=["default", "lib"])
+    parser.add_argument("--layers", type=int, default=8)
+    parser.add_argument("--seconds", type=float, default=60, help="how long to go on taking turns")
+    parser.add_argument("--wait-for", metavar="FILE", type=Path, help="after warming up, time once this file exists")
+    options = parser.parse_args()
+    sides = {"bnb-core": None} | ({"bitsandbytes": os.path.abspath(options.upstream)} if options.upstream else {})
+    variants = [(path, side) for path in options.paths for side in sides]
+    with ExitStack() as stack:
+        place, context = stack.enter_context(tempfile.TemporaryDirectory()), multiprocessing.get_context("spawn")
+        save_model(folder := f"{place}/model", options.layers)
+        workers = {each: stack.enter_context(ProcessPoolExecutor(1, context)) for each in variants}
+        started = {
+            (path, side): worker.submit(start, folder, place, PATHS[path], sides[side])
+            for (path, side), worker in workers.items()
+        }
+        facts = {each: future.result() for each, future in started.items()}
+        print(f"Warmed up: {facts}", file=sys.stderr)
+        while options.wait_for and not options.wait_for.exists():
+            time.sleep(0.1)
+        times, end = {(each, rows): [] for rows in (0, 1, 4) for each in variants}, time.monotonic() + options.seconds
+        while time.monotonic() < end:
+            for (each, rows), taken in times.items():
+                taken.append(workers[each].submit(milliseconds, rows).result())
+
+        print(f"{harness.card()}, {options.layers} blocks. Medians of {len(taken)} turns, and the least in brackets.\n")
+        header = "Path", "Library", "Step, ms", "Token, ms", "Token at batch 4, ms", "Weights, MiB", "Peak, MiB"
+        table = []
+        for each in variants:
+            losses, last = facts[each]["losses"], facts[each[0], variants[-1][1]]["losses"]
+            table.append([
+                *each,
+                *(f"{statistics.median(times[each, rows]):.2f} ({min(times[each, rows]):.2f})" for rows in (0, 1, 4)),
+                *(f"{facts[each][name] / 2**20:.1f}" for name in ("weights", "peak")),
+                f"{losses[0]:.4f} to {losses[-1]:.4f}",
+                f"{max(abs(a - b) for a, b in zip(losses, last, strict=True)):.4f}",
+            ])  # fmt: skip
+        harness.print_table([*header, "Loss", "Largest gap"], table)
+
+
+if __name__ == "__main__":
+    main()
