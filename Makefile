@@ -12,6 +12,7 @@ PACKAGES := $(patsubst %/pyproject.toml,%,$(wildcard core/pyproject.toml meta/py
 PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 WHEELS := $(addprefix wheel-,$(notdir $(PACKAGES) $(PLUGINS)))
 
+.PHONY: test-clients test-clients-latest run-clients
 .PHONY: demo test test-cpu test-torches sanitize lint wheels list-wheels list-torches install clean $(WHEELS)
 
 demo: install
@@ -31,6 +32,18 @@ test-torches: $(addprefix test-torch-,$(TORCH_RELEASES))
 # set PIP_EXTRA_INDEX_URL to PyTorch's index of CPU builds.
 test-torch-%:
 	$(MAKE) test-cpu VENV=build/torch-$* TORCH=torch==$*
+
+# The libraries that use bitsandbytes, in an environment of their own. With a GPU, this builds its plugin too.
+test-clients:
+	$(MAKE) run-clients VENV=build/clients
+
+test-clients-latest:
+	rm -rf build/clients-latest
+	$(MAKE) run-clients VENV=build/clients-latest RELEASES="sed 's/==.*//'"
+
+run-clients: $(VENV)/.clients
+	if $(PY) -c 'import torch; exit(not torch.cuda.is_available())'; then PYTHONPATH=csrc $(PY) -m bnb_build.install; fi
+	$(PY) -m pytest tests/clients $(PYTEST_ARGS)
 
 # Needs a GPU and the CUDA toolkit's compute-sanitizer. The caching allocator would hide an overrun inside its blocks.
 SANITIZE = PYTHONPATH=tests PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1
@@ -69,4 +82,16 @@ $(VENV)/.build:
 
 $(VENV)/.dev: $(VENV)/.build requirements-dev.txt $(addsuffix /pyproject.toml,$(PACKAGES))
 	$(PY) -m pip install '$(TORCH)' $(PINS) -r requirements-dev.txt $(addprefix --editable ./,$(PACKAGES))
+	touch $@
+
+# axolotl asks for Python 3.12, which the parts that run here do not need. unsloth's upper limits bind the others.
+RELEASES := cat
+$(VENV)/.clients: $(VENV)/.build $(wildcard tests/clients/*.txt) $(addsuffix /pyproject.toml,$(PACKAGES))
+	$(RELEASES) tests/clients/requirements.txt > $(VENV)/clients.txt
+	$(RELEASES) tests/clients/requirements-alone.txt > $(VENV)/alone.txt
+	$(PY) -m pip install --no-deps --ignore-requires-python -r $(VENV)/alone.txt
+	sed -nE 's/^Requires-Dist: ((datasets|transformers|trl)[!<>=][^;]*)$$/\1/p' \
+		$(VENV)/lib/*/site-packages/unsloth-*/METADATA > $(VENV)/limits.txt
+	$(PY) -m pip install --no-warn-conflicts '$(TORCH)' -r $(VENV)/clients.txt -c $(VENV)/limits.txt \
+		$(addprefix --editable ./,$(PACKAGES))
 	touch $@

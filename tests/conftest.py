@@ -6,8 +6,11 @@ import torch
 from bnb_core.backends import Backend, using
 from cpu_plugin import cpu_backend, without_slow_repeats
 
+# `make test-clients` runs these, in an environment of their own.
+collect_ignore = ["clients"]
 # These import `fully_shard`, which is public from torch 2.6.
-collect_ignore = ["distributed"] if torch.__version__ < "2.6" else []
+if torch.__version__ < "2.6":
+    collect_ignore.append("distributed")
 
 
 def pytest_addoption(parser):

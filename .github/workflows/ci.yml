@@ -5,12 +5,14 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "17 4 * * 1"
 
 permissions:
   contents: read
 
 concurrency:
-  group: ${{ github.workflow }}-${{ github.ref }}
+  group: ${{ github.workflow }}-${{ github.event_name }}-${{ github.ref }}
   cancel-in-progress: true
 
 jobs:
@@ -37,6 +39,19 @@ jobs:
         with:
           python-version: "3.11"
       - run: make test
+        env:
+          PIP_EXTRA_INDEX_URL: ${{ vars.TORCH_CPU_INDEX }}
+
+  # Pinned releases for a change, and every Monday the latest ones.
+  clients:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: make ${{ github.event_name == 'schedule' && 'test-clients-latest' || 'test-clients' }}
         env:
           PIP_EXTRA_INDEX_URL: ${{ vars.TORCH_CPU_INDEX }}
 

@@ -12,16 +12,17 @@ REQUIREMENT = f"bitsandbytes==={VERSION}"
 TESTS = Path(__file__).parents[1]
 
 
-def run(*command, path=(), **variables):
+def run(*command, path=(), folder=None, **variables):
     """Run Python with `path` ahead of everything that is installed, and return what it prints.
 
-    An empty variable is unset.
+    `folder` is where it runs. An empty variable is unset.
     """
     search = os.pathsep.join(map(str, [*path, *filter(None, [os.environ.get("PYTHONPATH")])]))
     # Importing bitsandbytes would otherwise look for kernels on the model hub.
     environment = {**os.environ, "PYTHONPATH": search, "HF_HUB_OFFLINE": "1", **variables}
     environment = {name: value for name, value in environment.items() if value}
-    result = subprocess.run([sys.executable, *map(str, command)], env=environment, capture_output=True, text=True)
+    arguments = [sys.executable, *map(str, command)]
+    result = subprocess.run(arguments, cwd=folder, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 

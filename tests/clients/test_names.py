@@ -1,0 +1,75 @@
+"""Every name that a client's source takes from `bitsandbytes` is there, private ones too."""
+
+import ast
+import importlib.util
+import pkgutil
+import re
+import warnings
+from pathlib import Path
+
+import pytest
+
+CLIENTS = [
+    "accelerate", "axolotl", "diffusers", "galore_torch", "lightning_fabric", "peft", "transformers", "trl", "unsloth",
+    "unsloth_zoo", "vllm_bnb_plugin",
+]  # fmt: skip
+# Upstream's kernels for particular devices. unsloth imports them inside `try`, and does without.
+LEFT_OUT = "bitsandbytes.backends."
+_IMPORT = re.compile(r"(from|import) +bitsandbytes")
+
+
+def _dotted(node):
+    if isinstance(node, ast.Attribute):
+        return [*_dotted(node.value), node.attr]
+    return [node.id if isinstance(node, ast.Name) else None]
+
+
+def names_in(source):
+    """What the source imports from bitsandbytes, and the attributes that it reaches through those imports."""
+    nodes, imported = list(ast.walk(ast.parse(source))), []
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            for each in node.names:
+                imported.append((each.asname, each.name))
+                imported.append((None if each.asname else each.name.split(".")[0], each.name.split(".")[0]))
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            imported += [(each.asname or each.name, f"{node.module}.{each.name}") for each in node.names]
+    imported = [(local, name) for local, name in imported if name.split(".")[0] == "bitsandbytes"]
+    chains = [_dotted(node) for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load)]
+    reached = {
+        ".".join([name, *rest]) for local, name in imported for first, *rest in chains if local and first == local
+    }
+    return reached | {name for _, name in imported}
+
+
+def _resolves(name):
+    try:
+        pkgutil.resolve_name(name)
+    except (AttributeError, ImportError):
+        return False
+    return True
+
+
+def resolve_all():
+    warnings.simplefilter("ignore")
+    results = {}
+    for client in CLIENTS:
+        files = Path(importlib.util.find_spec(client).origin).parent.rglob("*.py")
+        sources = [source for file in files if _IMPORT.search(source := file.read_text(encoding="utf-8"))]
+        results[client] = {name: _resolves(name) for source in sources for name in names_in(source)}
+    return results
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+def test_every_name_resolves(both, client):
+    ours, theirs = (side[client] for side in both(resolve_all))
+    # Clients also try names that only other releases of bitsandbytes have.
+    needed = [name for name, found in theirs.items() if found and not name.startswith(LEFT_OUT)]
+    assert needed
+    assert [name for name in needed if not ours[name]] == []
+
+
+def test_the_reader_follows_aliases():
+    source = "import bitsandbytes.functional as F\nfrom bitsandbytes.nn import _x as y\nF.lib.f(y.z, other.w)"
+    expected = "", ".functional", ".functional.lib", ".functional.lib.f", ".nn._x", ".nn._x.z"
+    assert names_in(source) == {f"bitsandbytes{name}" for name in expected}

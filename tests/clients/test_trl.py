@@ -1,0 +1,32 @@
+"""trl's SFT and DPO trainers, on a 4-bit model with LoRA and `AdamW8bit`."""
+
+import pytest
+
+from clients import models
+
+
+def both_trainers(folder, device):
+    from datasets import Dataset
+    from transformers import AutoTokenizer
+    from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+
+    pairs = [{"prompt": text[:16], "chosen": text[16:], "rejected": text[:15:-1]} for text in models.TEXTS]
+    kinds = {
+        "sft": (SFTTrainer, SFTConfig, Dataset.from_dict({"text": models.TEXTS}), 1e-3),
+        "dpo": (DPOTrainer, DPOConfig, Dataset.from_list(pairs), 1e-4),
+    }
+    results = {}
+    for name, (trainer, config, data, rate) in kinds.items():
+        model = models.with_lora(models.load_nf4(folder, device), r=16, task_type="CAUSAL_LM")
+        options = config(**models.trainer_options(device, learning_rate=rate))
+        made = trainer(model, args=options, train_dataset=data, processing_class=AutoTokenizer.from_pretrained(folder))
+        results[name] = models.losses_of(made), models.bits_per_weight(model)
+    return results
+
+
+@pytest.mark.parametrize("name", ["sft", "dpo"])
+def test_trains_packed_weights(both, llama, device, name):
+    (losses, bits), (upstreams, _) = (side[name] for side in both(both_trainers, llama, device))
+    models.assert_packed(bits)
+    # DPO's loss comes from sums of log-probabilities over a whole answer, which magnify bfloat16's rounding.
+    models.assert_learns_as_upstream(losses, upstreams, 0.02 if (name, device) == ("dpo", "cuda") else 0.005)

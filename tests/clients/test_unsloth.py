@@ -1,0 +1,149 @@
+"""unsloth: load, train, resume, generate and both merged saves, by each of its paths, and its Q-GaLore."""
+
+import importlib
+import os
+
+import pytest
+import torch
+
+from clients import models
+
+_GPU = pytest.mark.gpu
+# Its CPU backend is plain transformers. On a GPU it decodes by its own Triton kernels, or else by `functional.lib`.
+PATHS = [
+    pytest.param(("cpu", "adamw_torch", {"UNSLOTH_FORCE_CPU": "1"}), id="cpu"),
+    pytest.param(("cuda", "adamw_8bit", {}), id="triton", marks=_GPU),
+    pytest.param(("cuda", "paged_adamw_8bit", {"UNSLOTH_BNB_TRITON": "0"}), id="lib-paged", marks=_GPU),
+    pytest.param(("cuda", "adamw_8bit", {"UNSLOTH_BNB_GEMM_4BIT": "1"}), id="matmul_4bit", marks=_GPU),
+]
+
+
+def load(folder, device):
+    from unsloth import FastLanguageModel
+
+    return FastLanguageModel.from_pretrained(folder, 128, models.dtype_for(device), load_in_4bit=True)
+
+
+def trainer_for(folder, device, optimizer):
+    model, tokenizer = load(folder, device)
+    from datasets import Dataset
+    from trl import SFTConfig, SFTTrainer
+    from unsloth import FastLanguageModel
+
+    model = FastLanguageModel.get_peft_model(model, r=16, target_modules=list(models.PROJECTIONS))
+    options = SFTConfig(**models.trainer_options(device, optim=optimizer, dataset_num_proc=1))
+    data = Dataset.from_dict({"text": models.TEXTS})
+    return SFTTrainer(model=model, args=options, train_dataset=data, processing_class=tokenizer)
+
+
+def next_logits(model, prompts):
+    """The logits of two new tokens. The second comes from the one-token path, after a forced first token."""
+    options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    forced = {"max_new_tokens": 2, "sequence_bias": [[[50], 1e4]]}
+    output = model.generate(input_ids=prompts, attention_mask=torch.ones_like(prompts), **options, **forced)
+    return torch.stack(output.logits).float()
+
+
+def fine_tune(folder, device, optimizer):
+    result = {"losses": models.losses_of(trainer_for(folder, device, optimizer))}
+    trainer = trainer_for(folder, device, optimizer)
+    result["resumed"] = models.losses_of(trainer, resume=True)
+    model, tokenizer, tokens = trainer.model, trainer.processing_class, models.batch(device)
+    result["bits"] = models.bits_per_weight(model)
+    importlib.import_module("unsloth").FastLanguageModel.for_inference(model)
+    result["generated"] = torch.cat([next_logits(model, tokens[:rows, :16]) for rows in (1, 4)], dim=1)
+    with torch.no_grad():
+        result["final"] = model(input_ids=tokens, labels=tokens).loss.item()
+    for method in "merged_16bit", "merged_4bit_forced":
+        model.save_pretrained_merged(method, tokenizer, save_method=method)
+    return {**result, "folder": os.getcwd()}
+
+
+@pytest.fixture(params=PATHS)
+def tuned(request, both, llama):
+    device, optimizer, variables = request.param
+    if device == "cuda":
+        request.getfixturevalue("gpu")
+    return both(fine_tune, llama, device, optimizer, **variables)
+
+
+def test_trains_packed_weights(tuned):
+    ours, theirs = tuned
+    models.assert_packed(ours["bits"])
+    models.assert_learns_as_upstream(ours["losses"], theirs["losses"])
+
+
+def test_resumes(tuned):
+    ours, _ = tuned
+    assert ours["resumed"] == pytest.approx(ours["losses"], abs=0.002)
+
+
+def test_generates(tuned):
+    ours, theirs = tuned
+    assert models.error(ours["generated"], theirs["generated"]) < 0.03
+
+
+@pytest.mark.parametrize(("method", "bits"), [("merged_16bit", {16, 32}), ("merged_4bit_forced", {4})])
+def test_merged_saves(tuned, method, bits):
+    from transformers import AutoModelForCausalLM
+
+    losses, tokens = [], models.batch("cpu")
+    for side in tuned:
+        model = AutoModelForCausalLM.from_pretrained(f"{side['folder']}/{method}", device_map="cpu")
+        assert set(models.bits_per_weight(model)) <= bits
+        with torch.no_grad():
+            losses.append(model(tokens, labels=tokens).loss.item())
+    assert losses[0] == pytest.approx(losses[1], abs=0.02)
+
+
+def q_galore_run(model, device, weight_quant, saved=None):
+    from unsloth.optimizers import q_galore_adamw as q_galore
+
+    groups = q_galore.make_q_galore_param_groups(model, rank=32, weight_quant=weight_quant, stochastic_round=False)
+    optimizer = q_galore.QGaLoreAdamW8bit(groups)
+    if weight_quant:
+        optimizer.init_weight_quantization(model, groups, stochastic=False)
+        q_galore.install_weight_quant_hooks(model)
+    if saved:
+        weights, state = torch.load(saved, weights_only=False)
+        model.load_state_dict(weights)
+        optimizer.load_state_dict(state)
+        return models.train(model, optimizer, device, 3)
+    losses = models.train(model, optimizer, device, 3)
+    torch.save((model.state_dict(), optimizer.state_dict()), "saved.pt")
+    return losses + models.train(model, optimizer, device, 3)
+
+
+def under_its_patches(folder, device):
+    """What runs on any device once unsloth has patched transformers and bitsandbytes as it does for a GPU."""
+    importlib.import_module("unsloth")
+    from transformers import AutoModelForCausalLM
+
+    from bitsandbytes.optim import AdamW8bit
+
+    model = models.with_lora(models.load_nf4(folder, device))
+    losses = models.train(model, AdamW8bit([p for p in model.parameters() if p.requires_grad], 1e-3), device)
+    result = {"bits": models.bits_per_weight(model), "losses": losses}
+    for weight_quant in False, True:
+        dense = [AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, device_map=device) for _ in "ab"]
+        whole = q_galore_run(dense[0], device, weight_quant)
+        result[weight_quant] = whole, q_galore_run(dense[1], device, weight_quant, "saved.pt")
+    return result
+
+
+@pytest.fixture
+def patched(both, llama, device):
+    return both(under_its_patches, llama, device, UNSLOTH_ALLOW_CPU="1" if device == "cpu" else "")
+
+
+def test_importing_it_leaves_transformers_weights_packed(patched):
+    ours, theirs = patched
+    models.assert_packed(ours["bits"])
+    models.assert_learns_as_upstream(ours["losses"], theirs["losses"])
+
+
+@pytest.mark.parametrize("weight_quant", [False, True])
+def test_q_galore_trains_and_resumes(patched, weight_quant):
+    (whole, resumed), (upstreams, _) = (side[weight_quant] for side in patched)
+    models.assert_learns_as_upstream(whole, upstreams)
+    assert resumed == pytest.approx(whole[3:], abs=1e-4)
