@@ -29,7 +29,7 @@ def _with_lora_kernels(folder, device):
     for block in model.base_model.model.model.layers:
         # Its kernel for one projection serves for all four.
         for projection in block.self_attn.children():
-            projection.forward = MethodType(lora.apply_lora_o, SimpleNamespace(o_proj=projection))
+            projection.forward = MethodType(lora.apply_lora_o, SimpleNamespace(o_proj=projection, training=True))
         if device == "cuda":
             block.mlp.forward = MethodType(lora.apply_lora_mlp_swiglu, block.mlp)
     return _trained(model, device), models.bits_per_weight(model)

@@ -15,17 +15,24 @@ CLIENTS = [
 ]  # fmt: skip
 # Upstream's kernels for particular devices. unsloth imports them inside `try`, and does without.
 LEFT_OUT = "bitsandbytes.backends."
-_IMPORT = re.compile(r"(from|import) +bitsandbytes")
+_IMPORT = re.compile(r"""(from|import) +bitsandbytes|["']bitsandbytes\.\w""")
+_NAME = re.compile(r"bitsandbytes(\.\w+)+")
+
+
+def _text(node):
+    return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else ""
 
 
 def _dotted(node):
     if isinstance(node, ast.Attribute):
         return [*_dotted(node.value), node.attr]
+    if isinstance(node, ast.Call) and _dotted(node.func) in (["getattr"], ["hasattr"]) and _text(node.args[1]):
+        return [*_dotted(node.args[0]), _text(node.args[1])]
     return [node.id if isinstance(node, ast.Name) else None]
 
 
 def names_in(source):
-    """What the source imports from bitsandbytes, and the attributes that it reaches through those imports."""
+    """What the source imports from bitsandbytes, the attributes that it reaches from there, and what strings name."""
     nodes, imported = list(ast.walk(ast.parse(source))), []
     for node in nodes:
         if isinstance(node, ast.Import):
@@ -35,11 +42,13 @@ def names_in(source):
         elif isinstance(node, ast.ImportFrom) and not node.level:
             imported += [(each.asname or each.name, f"{node.module}.{each.name}") for each in node.names]
     imported = [(local, name) for local, name in imported if name.split(".")[0] == "bitsandbytes"]
-    chains = [_dotted(node) for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load)]
+    chains = [_dotted(node) for node in nodes if isinstance(node, ast.Attribute | ast.Call)]
+    pairs = [".".join(map(_text, node.elts)) for node in nodes if isinstance(node, ast.Tuple) and len(node.elts) == 2]
+    spelled = set(filter(_NAME.fullmatch, [*map(_text, nodes), *pairs]))
     reached = {
         ".".join([name, *rest]) for local, name in imported for first, *rest in chains if local and first == local
     }
-    return reached | {name for _, name in imported}
+    return reached | spelled | {name for _, name in imported}
 
 
 def _resolves(name):
@@ -67,6 +76,11 @@ def test_every_name_resolves(both, client):
     needed = [name for name, found in theirs.items() if found and not name.startswith(LEFT_OUT)]
     assert needed
     assert [name for name in needed if not ours[name]] == []
+
+
+def test_the_reader_follows_strings():
+    source = "import bitsandbytes as b\ngetattr(b, '_x', None)\nLAZY = [('bitsandbytes.nn', 'Y')]"
+    assert names_in(source) == {f"bitsandbytes{name}" for name in ("", "._x", ".nn", ".nn.Y")}
 
 
 def test_the_reader_follows_aliases():

@@ -23,6 +23,8 @@ _NOT_A_REPEAT = TypeError, KeyError, struct.error
 
 def _integer(argument: Any) -> int:
     """The address or number that C would receive."""
+    if type(argument) is int:
+        return argument
     while hasattr(argument, "_as_parameter_"):
         argument = argument._as_parameter_
     value = None if isinstance(argument, ctypes.Array) else getattr(argument, "value", argument)
