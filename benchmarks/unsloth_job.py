@@ -4,6 +4,7 @@ The model is random, with the blocks of Llama 3 8B. unsloth patches other librar
 its own. They load and warm up together, and are then timed in turns.
 """
 
+import importlib
 import multiprocessing
 import os
 import statistics
@@ -22,6 +23,7 @@ from llama import SHAPES
 PATHS = {
     "default": {},
     "lib": {"UNSLOTH_BNB_TRITON": "0"},
+    "lib-eager": {"UNSLOTH_BNB_TRITON": "0", "UNSLOTH_BLOCK_COMPILE": "0"},
     "matmul_4bit": {"UNSLOTH_BNB_GEMM_4BIT": "1"},
 }
 OFFLINE = {"HF_HUB_OFFLINE": "1", "UNSLOTH_DISABLE_STATISTICS": "1", "UNSLOTH_DISABLE_AUTO_UPDATES": "1"}
@@ -29,7 +31,7 @@ BATCH, LENGTH, VOCABULARY, STEPS, NEW_TOKENS = 2, 512, 4096, 10, 24
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
-def save_model(folder, layers):
+def save_model(folder, layers, vocabulary=VOCABULARY):
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
@@ -40,7 +42,7 @@ def save_model(folder, layers):
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(folder)
     shape = SHAPES["8b"]
     config = LlamaConfig(
-        vocab_size=VOCABULARY, hidden_size=shape.width, intermediate_size=shape.hidden, num_hidden_layers=layers,
+        vocab_size=vocabulary, hidden_size=shape.width, intermediate_size=shape.hidden, num_hidden_layers=layers,
         num_attention_heads=shape.heads, num_key_value_heads=shape.kv_heads, pad_token_id=0,
     )  # fmt: skip
     torch.manual_seed(0)
@@ -62,7 +64,6 @@ class Job:
         self.model = FastLanguageModel.get_peft_model(model, 16, PROJECTIONS, use_gradient_checkpointing=True)
         self.optimizer = bnb.optim.AdamW8bit([p for p in self.model.parameters() if p.requires_grad], 1e-5)
         self.tokens = torch.randint(3, VOCABULARY, (BATCH, LENGTH), generator=torch.Generator().manual_seed(0)).cuda()
-        self.version = bnb.__version__
 
     def step(self):
         with torch.autocast("cuda", torch.bfloat16):
@@ -78,8 +79,7 @@ class Job:
         self.model.generate(input_ids=prompts, attention_mask=torch.ones_like(prompts), do_sample=False, **lengths)
 
 
-def start(folder, place, variables, upstream):
-    global job
+def import_unsloth(place, variables, upstream):
     os.environ.update(OFFLINE, **variables)
     if upstream:
         sys.path.insert(0, upstream)
@@ -87,13 +87,21 @@ def start(folder, place, variables, upstream):
     # unsloth writes its compiled modules to the working folder, and its greetings to the standard output.
     os.chdir(tempfile.mkdtemp(dir=place))
     sys.stdout = sys.stderr
+    importlib.import_module("unsloth")
+    version = importlib.import_module("bitsandbytes").__version__
+    assert ("+bnbcore" in version) != bool(upstream), f"This variant runs under bitsandbytes {version}"
+
+
+def warm_up(folder, name):
+    global job
     job = Job(folder)
-    assert ("+bnbcore" in job.version) != bool(upstream), f"This variant runs under bitsandbytes {job.version}"
     torch.cuda.reset_peak_memory_stats()
     losses = [job.step() for _ in range(STEPS)]
     for rows in 0, 1, 4:
         milliseconds(rows)
-    return {"losses": losses, "weights": job.weights, "peak": torch.cuda.max_memory_allocated()}
+    facts = {"losses": losses, "weights": job.weights, "peak": torch.cuda.max_memory_allocated()}
+    print(f"{name} has warmed up: {facts}")
+    return facts
 
 
 def milliseconds(rows):
@@ -107,7 +115,7 @@ def milliseconds(rows):
 
 def main():
     parser = harness.parser(__doc__)
-    parser.add_argument("--paths", nargs="+", choices=PATHS, default=["default", "lib"])
+    parser.add_argument("--paths", nargs="+", choices=PATHS, default=["default", "lib", "lib-eager"])
     parser.add_argument("--layers", type=int, default=8)
     parser.add_argument("--seconds", type=float, default=60, help="how long to go on taking turns")
     parser.add_argument("--wait-for", metavar="FILE", type=Path, help="after warming up, time once this file exists")
@@ -116,14 +124,15 @@ def main():
     variants = [(path, side) for path in options.paths for side in sides]
     with ExitStack() as stack:
         place, context = stack.enter_context(tempfile.TemporaryDirectory()), multiprocessing.get_context("spawn")
-        save_model(folder := f"{place}/model", options.layers)
         workers = {each: stack.enter_context(ProcessPoolExecutor(1, context)) for each in variants}
-        started = {
-            (path, side): worker.submit(start, folder, place, PATHS[path], sides[side])
-            for (path, side), worker in workers.items()
-        }
+        imports = [
+            workers[path, side].submit(import_unsloth, place, PATHS[path], sides[side]) for path, side in variants
+        ]
+        save_model(folder := f"{place}/model", options.layers)
+        for future in imports:
+            future.result()
+        started = {each: worker.submit(warm_up, folder, each) for each, worker in workers.items()}
         facts = {each: future.result() for each, future in started.items()}
-        print(f"Warmed up: {facts}", file=sys.stderr)
         while options.wait_for and not options.wait_for.exists():
             time.sleep(0.1)
         times, end = {(each, rows): [] for rows in (0, 1, 4) for each in variants}, time.monotonic() + options.seconds
