@@ -21,6 +21,7 @@ from .quantized_module import QuantizedModule
 
 _SPLITS = (torch.chunk, torch.split)
 _CASTS = (Tensor.half, Tensor.bfloat16, Tensor.float, Tensor.double)
+_INTERCEPTED = frozenset({*_SPLITS, *_CASTS, nn.functional.embedding})
 
 
 def _from_state(*path: str) -> property:
@@ -174,6 +175,8 @@ class Params4bit(nn.Parameter):
         cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         # Having this method also turns off torch's fused transformer layers, which would read the weight as floats.
+        if func not in _INTERCEPTED:  # clients read a weight's dtype and device several times for each call
+            return super().__torch_function__(func, types, args, kwargs or {})  # type: ignore[no-untyped-call]
         if func is nn.functional.embedding and getattr(args[1], "bnb_quantized", False):
             raise ValueError(
                 "This embedding's table is a packed 4-bit weight, probably by a tie to a quantized layer. "
