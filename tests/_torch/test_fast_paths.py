@@ -51,6 +51,13 @@ def test_save_on_cpu_is_told_from_other_hooks():
     assert not dispatch.saves_on_cpu()
 
 
+@pytest.mark.torch_since("2.8")
+def test_an_untraced_function_has_no_wrapper():
+    def function(): ...
+
+    assert private.untraced(function) is function
+
+
 def test_a_default_device_is_not_a_watcher():
     assert not dispatch.is_watched()
     with torch.device("cpu"):

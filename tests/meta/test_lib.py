@@ -175,6 +175,23 @@ def test_arrays_are_pointers_even_when_as_long_as_one(passed):
     assert list(out) == [3, -3]
 
 
+def test_the_compiler_steps_around_it_as_around_c(device):
+    """unsloth compiles each block, with these calls inside."""
+    packed, state = quantized(8, 64, device, torch.float32)
+    stream, graphs = stream_for(packed), []
+
+    def block(x):
+        out = x.new_empty(8, 64)
+        F.is_on_gpu([x, out])
+        lib.cdequantize_blockwise_fp32_nf4(None, get_ptr(packed), get_ptr(state.absmax), get_ptr(out), 64, 512, stream)
+        return x @ out.T
+
+    compiled = torch.compile(block, backend=lambda graph, _: graphs.append(graph) or graph)
+    for x in torch.randn(2, 3, 64, device=device):
+        torch.testing.assert_close(compiled(x), x @ F.dequantize_4bit(packed, state).T)
+    assert 1 <= len(graphs) <= 2
+
+
 def test_a_tensor_is_not_a_pointer():
     with pytest.raises(ctypes.ArgumentError, match="get_ptr"):
         lib.cdequantize_blockwise_fp32_nf4(None, *[torch.ones(64)] * 3, 64, 64, None)

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from bnb_core._torch.private import untraced
 from bnb_core.backends import pointers
 from bnb_core.ops.checks import BLOCK_SIZES, check_choice
 
@@ -49,7 +50,7 @@ def _run(operation: pointers.Operation, sizes: tuple[int, ...], addresses: tuple
 def _c_function(call: Callable[..., None]) -> Callable[..., None]:
     # unsloth takes a function without `restype` for a placeholder, and turns quantization off.
     vars(call).update(restype=None, argtypes=None)
-    return call
+    return untraced(call)
 
 
 def _dequantize_8bit(dtype: torch.dtype) -> Callable[..., None]:

@@ -1,13 +1,15 @@
 """Quicker ways to do what torch's public API does. Each has a fallback, and a test that it is not taken."""
 
+import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 T = TypeVar("T", bound=Tensor)
+F = TypeVar("F", bound=Callable[..., Any])
 
 # Without this, reading any attribute of a quantized weight runs its `__torch_function__`, for microseconds each.
 plain_tensors: Callable[[], AbstractContextManager[object]] = getattr(
@@ -34,3 +36,19 @@ def new_parameter(kind: type[T], data: Tensor, requires_grad: bool) -> T:
     if hasattr(Tensor, "_make_subclass"):
         return Tensor._make_subclass(kind, data, requires_grad)
     return cast(T, data.as_subclass(kind).requires_grad_(requires_grad))
+
+
+def untraced(function: F) -> F:
+    """`torch.compiler.disable`, without importing the compiler or adding time to a call."""
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+        vars(function)["_torchdynamo_disable"] = True
+        return function
+
+    @functools.wraps(function)
+    def call(*args: object, **kwargs: object) -> object:
+        return (torch.compiler.disable(function) if torch.compiler.is_compiling() else function)(*args, **kwargs)
+
+    return cast(F, call)
