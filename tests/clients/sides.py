@@ -37,6 +37,20 @@ def compare(function, arguments, variables, folder, upstream_folder):
         return tuple(pool.map(run, ["ours", "theirs"], [[], [upstream_folder]], [ours, theirs]))
 
 
+def attempt(function, *arguments):
+    """One of a job's several cases: its result, or else its error as text, so that the other cases still run."""
+    try:
+        return function(*arguments)
+    except Exception as error:
+        sys.excepthook(*sys.exc_info())
+        return f"{function.__name__}{arguments} raised {error!r}"
+
+
+def succeeded(result):
+    assert not isinstance(result, str), result
+    return result
+
+
 def _show_without_upstreams_source(kind, error, trace):
     """This project is written without reading that source, which a plain traceback would print."""
     for frame in traceback.extract_tb(trace):

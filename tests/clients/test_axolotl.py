@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from clients import models
+from clients import models, sides
 from clients.ranks import on_two_ranks
 
 EXPERTS = "gate_up_proj", "down_proj"
@@ -60,8 +60,8 @@ def _with_quantized_experts(folder, device, bits):
 
 
 def train(llama, mixtral, device):
-    results = {"kernels": _with_lora_kernels(llama, device)}
-    return results | {bits: _with_quantized_experts(mixtral, device, bits) for bits in (4, 8)}
+    results = {"kernels": sides.attempt(_with_lora_kernels, llama, device)}
+    return results | {bits: sides.attempt(_with_quantized_experts, mixtral, device, bits) for bits in (4, 8)}
 
 
 @pytest.fixture(scope="module")
@@ -71,14 +71,14 @@ def mixtral(tmp_path_factory):
 
 
 def test_lora_kernels(both, llama, mixtral, device):
-    (losses, bits), (upstreams, _) = (side["kernels"] for side in both(train, llama, mixtral, device))
+    (losses, bits), (upstreams, _) = (sides.succeeded(side["kernels"]) for side in both(train, llama, mixtral, device))
     models.assert_packed(bits)
     models.assert_learns_as_upstream(losses, upstreams)
 
 
 @pytest.mark.parametrize("bits", [4, 8])
 def test_lora_on_quantized_experts(both, llama, mixtral, device, bits):
-    (losses, widths), (upstreams, _) = (side[bits] for side in both(train, llama, mixtral, device))
+    (losses, widths), (upstreams, _) = (sides.succeeded(side[bits]) for side in both(train, llama, mixtral, device))
     assert widths == [bits] * (models.LAYERS * len(EXPERTS))
     models.assert_learns_as_upstream(losses, upstreams)
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from clients import models
+from clients import models, sides
 
 # The error that quantizing leaves in the output, at most, and the bits of a stored weight.
 MODES = {
@@ -18,49 +18,54 @@ def network(seed):
     return nn.Sequential(nn.Linear(256, 512), nn.GELU(), nn.Linear(512, 128))
 
 
-def every_mode(device):
-    """The outputs of a network that was converted, that then loaded other weights, and that was built in place."""
+def passes(model, x):
+    """The output, and the gradients of the input and of the first weight."""
+    x = x.clone().requires_grad_()
+    (y := model(x)).float().square().sum().backward()
+    return y.detach(), x.grad, next(model.parameters()).grad
+
+
+def run(mode, route, device):
+    """A network is converted; or converted and then given other weights; or built quantized and then loaded."""
     from lightning_fabric import Fabric
     from lightning_fabric.plugins import BitsandbytesPrecision
+    from lightning_fabric.plugins.environments import LightningEnvironment
 
-    x, checkpoint = torch.randn(8, 256), network(1).state_dict()
-    results = {}
-    for mode in MODES:
-        precision = BitsandbytesPrecision(mode, torch.float16)
-        if device == "cpu":
-            # Fabric takes the plugin only with a GPU, and the plugin's load hook quantizes only there.
-            model = precision.convert_module(network(0).half()).to(device)
-            routes = {"converted": (model(x.half()), network(0)(x))}
-        else:
-            fabric = Fabric(accelerator=device, devices=1, plugins=precision)
-            model = fabric.setup(network(0))
-            routes = {"converted": (model(x.to(device)), network(0)(x))}
-            model.load_state_dict(checkpoint)
-            routes["reloaded"] = model(x.to(device)), network(1)(x)
+    precision, checkpoint = BitsandbytesPrecision(mode, torch.float16), network(1).state_dict()
+    x = torch.randn(8, 256)
+    if device == "cpu":
+        # Fabric takes the plugin only with a GPU.
+        model = precision.convert_module(network(1).half()).to(device)
+    else:
+        fabric = Fabric(accelerator=device, devices=1, plugins=[precision, LightningEnvironment()])
+        if route == "built":
             with fabric.init_module():
                 model = network(0)
             model.load_state_dict(checkpoint)
-            model = fabric.setup(model)
-            routes["built"] = model(x.to(device)), network(1)(x)
-        weight, bias = list(model.parameters())[:2]
-        next(iter(reversed(routes.values())))[0].float().square().sum().backward()
-        gradient = (weight if mode == "int8-training" else bias).grad
-        results[mode] = {"routes": routes, "bits": 8 * weight.nbytes / (256 * 512), "gradient": gradient}
-    return results
+        else:
+            model = network(1 if route == "converted" else 0)
+        model = fabric.setup(model)
+        if route == "reloaded":
+            model.load_state_dict(checkpoint)
+    found = passes(model, x.to(device, torch.float16))
+    return found, passes(network(1), x), 8 * next(model.parameters()).nbytes / (256 * 512)
+
+
+def every_mode(device):
+    # The plugin's load hook quantizes only on a GPU.
+    routes = ["converted"] if device == "cpu" else ["converted", "reloaded", "built"]
+    return {mode: {route: sides.attempt(run, mode, route, device) for route in routes} for mode in MODES}
 
 
 @pytest.mark.parametrize("mode", MODES)
 def test_mode(both, device, mode):
     ours, theirs = (side[mode] for side in both(every_mode, device))
     most, bits = MODES[mode]
-    assert ours["bits"] == bits
-    for route, (y, exact) in ours["routes"].items():
-        assert models.error(y, exact) < most, route
-        assert models.error(y, theirs["routes"][route][0]) < (0.005 if bits == 4 else 0.03), route
-
-    dense = network(0 if device == "cpu" else 1)
-    torch.manual_seed(0)
-    dense(torch.randn(8, 256)).square().sum().backward()
-    assert (
-        models.error(ours["gradient"], (dense[0].weight if mode == "int8-training" else dense[0].bias).grad) < 2 * most
-    )
+    for route in ours:
+        found, exact, width = sides.succeeded(ours[route])
+        assert width == bits, route
+        assert models.error(found[0], exact[0]) < most, route
+        assert models.error(found[1], exact[1]) < 2 * most, route
+        if mode == "int8-training":
+            assert models.error(found[2], exact[2]) < 2 * most, route
+        assert models.error(found[0], sides.succeeded(theirs[route])[0][0]) < (0.005 if bits == 4 else 0.03), route
