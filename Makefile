@@ -89,9 +89,9 @@ RELEASES := cat
 $(VENV)/.clients: $(VENV)/.build $(wildcard tests/clients/*.txt) $(addsuffix /pyproject.toml,$(PACKAGES))
 	$(RELEASES) tests/clients/requirements.txt > $(VENV)/clients.txt
 	$(RELEASES) tests/clients/requirements-alone.txt > $(VENV)/alone.txt
-	$(PY) -m pip install --no-deps --ignore-requires-python -r $(VENV)/alone.txt
+	$(PY) -m pip install --no-compile --no-deps --ignore-requires-python -r $(VENV)/alone.txt
 	sed -nE 's/^Requires-Dist: ((datasets|transformers|trl)[!<>=][^;]*)$$/\1/p' \
 		$(VENV)/lib/*/site-packages/unsloth-*/METADATA > $(VENV)/limits.txt
-	$(PY) -m pip install --no-warn-conflicts '$(TORCH)' -r $(VENV)/clients.txt -c $(VENV)/limits.txt \
+	$(PY) -m pip install --no-compile --no-warn-conflicts '$(TORCH)' -r $(VENV)/clients.txt -c $(VENV)/limits.txt \
 		$(addprefix --editable ./,$(PACKAGES))
 	touch $@

@@ -53,13 +53,29 @@ def _with_quantized_experts(folder, device, bits):
                 experts, name, True
             )
     model = models.with_lora(model, target_modules=[], target_parameters=[f"experts.{name}" for name in EXPERTS])
-    losses = _trained(model, device)
+    # Its int8 experts decode to float32, and rely on the trainer's autocast. Casts must not outlive a step.
+    with torch.autocast(device, torch.bfloat16, enabled=device == "cuda", cache_enabled=False):
+        losses = _trained(model, device)
     return losses, [
         8 * each.parametrizations[name].original.nbytes / getattr(each, name).numel() for each, name in stacks
     ]
 
 
+def _flatten_for_upstream():
+    """On a CPU, upstream quantizes only matrices to int8. Its CUDA path takes a stack's rows, as we do."""
+    import bitsandbytes as bnb
+
+    def by_rows(stack, quantize=bnb.functional.int8_vectorwise_quant):
+        codes, *rest = quantize(stack.flatten(0, -2))
+        return codes.view(stack.shape), *rest
+
+    if "+bnbcore" not in bnb.__version__:
+        bnb.functional.int8_vectorwise_quant = by_rows
+
+
 def train(llama, mixtral, device):
+    if device == "cpu":
+        _flatten_for_upstream()
     results = {"kernels": sides.attempt(_with_lora_kernels, llama, device)}
     return results | {bits: sides.attempt(_with_quantized_experts, mixtral, device, bits) for bits in (4, 8)}
 

@@ -32,15 +32,19 @@ def offloading_weights(device):
 
     dtype, results = models.dtype_for(device), {}
     dense, x = torch.randn(128, 256).to(dtype), torch.randn(2, 5, 256).to(dtype)
+
+    def product(weight):
+        return bnb.matmul_4bit(x.to(device), weight.t(), quant_state=weight.quant_state), weight.nbytes
+
     for nested in False, True:
         owner = torch.nn.Module()
         weight = Offloadable(dense, False, compress_statistics=nested, quant_type="nf4", module=owner).to(device)
         saved = {key: tensor.cpu() for key, tensor in weight.quant_state.as_dict(packed=True).items()}
         loaded = Offloadable.from_prequantized(weight.data.cpu(), saved, False, "cpu", module=torch.nn.Module())
-        weights = {"quantized": weight, "offloaded": weight.to("cpu").to(device), "loaded": loaded.to(device)}
         results[nested] = {
-            name: (bnb.matmul_4bit(x.to(device), each.t(), quant_state=each.quant_state), each.nbytes)
-            for name, each in weights.items()
+            "quantized": product(weight),
+            "offloaded": product(weight.to("cpu").to(device)),
+            "loaded": product(loaded.to(device)),
         }
     return results, x.float() @ dense.float().T
 

@@ -28,6 +28,9 @@ def _train(folder, device):
     from bitsandbytes.optim import AdamW8bit
 
     os.environ.update(ACCELERATE_USE_FSDP="true", FSDP_CPU_RAM_EFFICIENT_LOADING="true")
+    if device == "cpu":
+        # FSDP refuses to broadcast a CPU's weights, although gloo can.
+        torch.distributed.fsdp._init_utils._check_module_states_for_sync_module_states = lambda states: None
     results, target = {}, torch.empty(0, device=device).device
     for place in PLACES:
         model = models.load_nf4(folder, str(target), storage=models.dtype_for(device))

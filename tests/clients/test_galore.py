@@ -8,7 +8,14 @@ from clients import models
 
 def train_and_resume(folder, device):
     from galore_torch.galore_projector import GaLoreProjector
-    from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+    from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
+
+    class MoveProjectors(TrainerCallback):
+        """`Trainer` loads an optimizer's state to the CPU, and galore-torch leaves its own objects there."""
+
+        def on_train_begin(self, *args, optimizer, **kwargs):
+            for state in optimizer.state.values():
+                state["projector"].ortho_matrix = state["projector"].ortho_matrix.to(device)
 
     if device == "cpu":
         # It waits for a GPU after each parameter, whether or not there is one.
@@ -23,7 +30,7 @@ def train_and_resume(folder, device):
         for key, parameter in model.named_parameters():
             parameter.requires_grad = "_proj" in key
         options = TrainingArguments(**models.trainer_options(device, bf16=False, **galore))
-        trainer = Trainer(model, options, train_dataset=data)
+        trainer = Trainer(model, options, train_dataset=data, callbacks=[MoveProjectors()])
         result[name] = models.losses_of(trainer, resume=name == "resumed")
     result["state"] = sorted({str(state["state1"].dtype) for state in trainer.optimizer.state.values()})
     return result

@@ -6,10 +6,10 @@ from torch import nn
 
 from clients import models, sides
 
-# The error that quantizing leaves in the output, at most, and the bits of a stored weight.
+# The error that quantizing leaves in the output, at most, and the bits of a stored weight if it is packed.
 MODES = {
     "nf4": (0.2, 4), "nf4-dq": (0.2, 4), "fp4": (0.25, 4), "fp4-dq": (0.25, 4),
-    "int8": (0.03, 8), "int8-training": (0.03, 16),
+    "int8": (0.03, 8), "int8-training": (0.03, None),
 }  # fmt: skip
 
 
@@ -63,9 +63,10 @@ def test_mode(both, device, mode):
     most, bits = MODES[mode]
     for route in ours:
         found, exact, width = sides.succeeded(ours[route])
-        assert width == bits, route
+        upstreams, _, their_width = sides.succeeded(theirs[route])
+        assert width == (bits or their_width), route
         assert models.error(found[0], exact[0]) < most, route
         assert models.error(found[1], exact[1]) < 2 * most, route
         if mode == "int8-training":
             assert models.error(found[2], exact[2]) < 2 * most, route
-        assert models.error(found[0], sides.succeeded(theirs[route])[0][0]) < (0.005 if bits == 4 else 0.03), route
+        assert models.error(found[0], upstreams[0]) < (0.005 if bits == 4 else 0.03), route

@@ -13,8 +13,14 @@ CLIENTS = [
     "accelerate", "axolotl", "diffusers", "galore_torch", "lightning_fabric", "peft", "transformers", "trl", "unsloth",
     "unsloth_zoo", "vllm_bnb_plugin",
 ]  # fmt: skip
-# Upstream's kernels for particular devices. unsloth imports them inside `try`, and does without.
-LEFT_OUT = "bitsandbytes.backends."
+LEFT_OUT = (
+    # Upstream's kernels for particular devices. unsloth imports them inside `try`, and does without.
+    "bitsandbytes.backends.",
+    # unsloth never imports it, and only patches it on ROCm if something else does.
+    "bitsandbytes.cuda_specs",
+    # These take pointers to an Intel GPU, which `functional.lib` does not serve.
+    "bitsandbytes.functional.lib.cgemv_4bit_inference_",
+)
 _IMPORT = re.compile(r"""(from|import) +bitsandbytes|["']bitsandbytes\.\w""")
 _NAME = re.compile(r"bitsandbytes(\.\w+)+")
 

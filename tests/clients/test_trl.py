@@ -13,7 +13,7 @@ def both_trainers(folder, device):
     pairs = [{"prompt": text[:16], "chosen": text[16:], "rejected": text[:15:-1]} for text in models.TEXTS]
     kinds = {
         "sft": (SFTTrainer, SFTConfig, Dataset.from_dict({"text": models.TEXTS}), 1e-3),
-        "dpo": (DPOTrainer, DPOConfig, Dataset.from_list(pairs), 1e-4),
+        "dpo": (DPOTrainer, DPOConfig, Dataset.from_list(pairs), 5e-4),
     }
     results = {}
     for name, (trainer, config, data, rate) in kinds.items():
@@ -26,7 +26,9 @@ def both_trainers(folder, device):
 
 @pytest.mark.parametrize("name", ["sft", "dpo"])
 def test_trains_packed_weights(both, llama, device, name):
-    (losses, bits), (upstreams, _) = (side[name] for side in both(both_trainers, llama, device))
+    # trl computes its losses by Triton kernels, on any device.
+    results = both(both_trainers, llama, device, TRITON_INTERPRET="1" if device == "cpu" else "")
+    (losses, bits), (upstreams, _) = (side[name] for side in results)
     models.assert_packed(bits)
     # DPO's loss comes from sums of log-probabilities over a whole answer, which magnify bfloat16's rounding.
     models.assert_learns_as_upstream(losses, upstreams, 0.02 if (name, device) == ("dpo", "cuda") else 0.005)

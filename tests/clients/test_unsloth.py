@@ -54,9 +54,10 @@ def fine_tune(folder, device, optimizer):
     result["generated"] = torch.cat([next_logits(model, tokens[:rows, :16]) for rows in (1, 4)], dim=1)
     with torch.no_grad():
         result["final"] = model(input_ids=tokens, labels=tokens).loss.item()
-    for method in "merged_16bit", "merged_4bit_forced":
+    for method in ("merged_16bit", "merged_4bit_forced") if device == "cuda" else ():
         model.save_pretrained_merged(method, tokenizer, save_method=method)
-    return {**result, "folder": os.getcwd()}
+        result[method] = os.path.abspath(method)
+    return result
 
 
 @pytest.fixture(params=PATHS)
@@ -87,9 +88,11 @@ def test_generates(tuned):
 def test_merged_saves(tuned, method, bits):
     from transformers import AutoModelForCausalLM
 
+    if method not in tuned[1]:
+        pytest.skip("unsloth merges into a 4-bit model only on a GPU")
     losses, tokens = [], models.batch("cpu")
     for side in tuned:
-        model = AutoModelForCausalLM.from_pretrained(f"{side['folder']}/{method}", device_map="cpu")
+        model = AutoModelForCausalLM.from_pretrained(side[method], device_map="cpu")
         assert set(models.bits_per_weight(model)) <= bits
         with torch.no_grad():
             losses.append(model(tokens, labels=tokens).loss.item())
