@@ -203,11 +203,22 @@ def test_repeats_make_no_tensors_and_ask_the_driver_nothing(gpu, monkeypatch, n,
     packed, state = quantized(n, k, "cuda")
     x, dense = torch.randn(k, device="cuda", dtype=torch.bfloat16), F.dequantize_4bit(packed, state)
     outs = torch.empty_like(dense), x.new_empty(n)
-    for _ in range(2):
+    # The first call binds, the second is recorded, and the rest are replays.
+    for _ in range(4):
         assert torch.equal(decode(packed, state.absmax, outs[0].zero_()), dense)
         exact = dense.float() @ x.normal_().float()
         assert (multiply(x, packed, state, outs[1]) - exact).norm() < 0.006 * exact.norm()
         monkeypatch.setattr("bnb_core.backends.cuda.pointers.gpu_of", None)
+
+
+@pytest.mark.gpu
+def test_a_replay_keeps_its_own_arguments(gpu):
+    x = torch.randn(1024, device="cuda", dtype=torch.bfloat16)
+    layers = [(*quantized(512, 1024, "cuda"), x.new_empty(512, 1024), x.new_empty(512)) for _ in range(3)]
+    for packed, state, dense, y in layers * 4:
+        assert torch.equal(decode(packed, state.absmax, dense.zero_()), F.dequantize_4bit(packed, state))
+        exact = dense.float() @ x.normal_().float()
+        assert (multiply(x, packed, state, y) - exact).norm() < 0.006 * exact.norm()
 
 
 @pytest.mark.gpu

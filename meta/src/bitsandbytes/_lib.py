@@ -3,8 +3,8 @@
 They take whatever ctypes would. As in C, the caller answers for the length of each buffer.
 
 A model makes hundreds of these calls for each token, nearly always with `c_void_p` and `c_int`. Joining those as bytes
-reads them all at once, so each function tries that first. Anything else either fails to join or gives addresses that
-no launch knows, and is then read one argument at a time.
+reads them all at once, and most calls have the same bytes as one for the token before, whose launch is replayed.
+Anything else either fails to join or gives addresses that no launch knows, and is then read one argument at a time.
 """
 
 import ctypes
@@ -55,13 +55,15 @@ def _c_function(call: Callable[..., None]) -> Callable[..., None]:
 
 def _dequantize_8bit(dtype: torch.dtype) -> Callable[..., None]:
     operation, unpack = pointers.dequantize_8bit(dtype), struct.Struct("=4Q2iQ").unpack
-    launches = operation.launches
+    launches, replay_of = operation.launches, operation.replays.get
 
     def call(*arguments: Any) -> None:
         try:
-            code, codes, absmax, out, blocksize, count, stream = unpack(_join(arguments))
-            if launches[blocksize, count](code, codes, absmax, out, stream):
+            if (replay := replay_of(joined := _join(arguments))) and replay():
                 return
+            code, codes, absmax, out, blocksize, count, stream = unpack(joined)
+            if record := launches[blocksize, count](code, codes, absmax, out, stream):
+                return operation.remember(joined, record)
         except _NOT_A_REPEAT:
             pass
         code, codes, absmax, out, blocksize, count, stream = map(_integer, arguments)
@@ -72,14 +74,16 @@ def _dequantize_8bit(dtype: torch.dtype) -> Callable[..., None]:
 
 def _dequantize_nf4(dtype: torch.dtype) -> Callable[..., None]:
     operation, unpack = pointers.dequantize_nf4(dtype), struct.Struct("=3Q2iQ").unpack
-    launches = operation.launches
+    launches, replay_of = operation.launches, operation.replays.get
 
     def call(code: object, *arguments: Any) -> None:
         """The type fixes the values, so `code` is not read."""
         try:
-            packed, absmax, out, blocksize, count, stream = unpack(_join(arguments))
-            if launches[blocksize, count](packed, absmax, out, stream):
+            if (replay := replay_of(joined := _join(arguments))) and replay():
                 return
+            packed, absmax, out, blocksize, count, stream = unpack(joined)
+            if record := launches[blocksize, count](packed, absmax, out, stream):
+                return operation.remember(joined, record)
         except _NOT_A_REPEAT:
             pass
         packed, absmax, out, blocksize, count, stream = map(_integer, arguments)
@@ -90,14 +94,17 @@ def _dequantize_nf4(dtype: torch.dtype) -> Callable[..., None]:
 
 def _product(dtype: torch.dtype) -> Callable[..., None]:
     operation, unpack = pointers.multiply(dtype), struct.Struct("=3i5Q4iQ").unpack
-    launches = operation.launches
+    launches, replay_of = operation.launches, operation.replays.get
 
     def call(*arguments: Any) -> None:
         """out = W·x for W[n, k]. With one row of input, the strides on either side of `ldb` mean nothing."""
         try:
-            n, rows, k, x, packed, absmax, code, out, _, ldb, _, blocksize, stream = unpack(_join(arguments))
-            if rows == 1 and 2 * ldb == k and launches[blocksize, n, k](x, packed, absmax, code, out, stream):
+            if (replay := replay_of(joined := _join(arguments))) and replay():
                 return
+            n, rows, k, x, packed, absmax, code, out, _, ldb, _, blocksize, stream = unpack(joined)
+            is_dense_row = rows == 1 and 2 * ldb == k
+            if is_dense_row and (record := launches[blocksize, n, k](x, packed, absmax, code, out, stream)):
+                return operation.remember(joined, record)
         except _NOT_A_REPEAT:
             pass
         n, rows, k, x, packed, absmax, code, out, _, ldb, _, blocksize, stream = map(_integer, arguments)

@@ -18,6 +18,7 @@ from .cuda.backend import CudaBackend
 from .selection import backend_on
 
 _HOST = torch.device("cpu")
+_MOST_REPLAYS = 8192  # of about a kilobyte each
 
 
 def _uses_another_accelerator() -> bool:
@@ -102,12 +103,21 @@ class Operation:
     """One of the three, in one dtype.
 
     A model makes hundreds of calls for each token. So a caller first tries `launches[sizes](*addresses, stream)`, which
-    repeats what an earlier call has bound, and calls the operation if that is missing or returns False.
+    repeats what an earlier call has bound, and calls the operation if that is missing or returns None. Quicker still
+    are the `replays` of whole calls, which the caller has had it `remember`.
     """
 
     def __init__(self, by_tensors: Callable[..., None], bind: Callable[..., cuda.Launch], dtype: torch.dtype) -> None:
         self._by_tensors, self._bind, self._dtype = by_tensors, functools.lru_cache(1024)(bind), dtype
         self.launches: dict[tuple[int, ...], cuda.Launch] = {}
+        self.replays: dict[bytes, cuda.Replay] = {}
+
+    def remember(self, call: bytes, record: cuda.Record) -> None:
+        """`call` must determine the sizes, addresses and stream of the launch that returned `record`."""
+        if len(self.replays) >= _MOST_REPLAYS:
+            self.replays.clear()
+        if replay := record():
+            self.replays[call] = replay
 
     def __call__(self, sizes: tuple[int, ...], addresses: tuple[int, ...], stream: int) -> None:
         """`sizes` start with a valid block size. The result's address comes last, and decides the device."""

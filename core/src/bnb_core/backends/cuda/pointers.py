@@ -1,7 +1,8 @@
 """Raw addresses on an NVIDIA GPU: whose they are, and launches that take them without making tensors.
 
-A launch here takes addresses that are multiples of `ALIGNMENT`, and then a stream. It does nothing and returns False
-unless `Addresses.admit` has seen them all and its GPU is the current one.
+A launch here takes addresses that are multiples of `ALIGNMENT`, and then a stream. It does nothing and returns None
+unless `Addresses.admit` has seen them all and its GPU is the current one. Otherwise it returns a function that records
+it for replay.
 """
 
 import functools
@@ -20,8 +21,10 @@ from .backend import CudaBackend
 from .codec import CODEBOOKS, dequantize_grid, pack_bias
 from .matmul4.launch import Form
 from .runtime.gpu import TYPE_NAMES
+from .runtime.launcher import Replay as Replay
 
-Launch = Callable[..., bool]
+Record = Callable[[], Replay | None]
+Launch = Callable[..., Record | None]
 ALIGNMENT = 16
 _MOST_ADDRESSES = 1 << 16
 
@@ -68,12 +71,13 @@ class Addresses:
         kernel = self._gpu.kernel(f"dequantize_8bit_{TYPE_NAMES[dtype]}")
         run = kernel.bind_open(DEQUANTIZE_THREADS, n=count, codebook=..., codes=..., scales=..., out=...)
         known, index, grid, shift = self._known, self._gpu.index, dequantize_grid(count), blocksize.bit_length() - 1
+        record = kernel.recorder("codebook", "codes", "scales", "out")
 
-        def launch(codebook: int, codes: int, absmax: int, out: int, stream: int) -> bool:
+        def launch(codebook: int, codes: int, absmax: int, out: int, stream: int) -> Record | None:
             if codebook in known and codes in known and absmax in known and out in known and current_device() == index:
                 run(grid, stream, codebook, codes, _pack_scales(absmax, 0, 0, 0, shift, 0), out)
-                return True
-            return False
+                return record
+            return None
 
         return launch
 
@@ -81,32 +85,37 @@ class Addresses:
         kernel, fixed = self._gpu.kernel(f"dequantize_4bit_{TYPE_NAMES[dtype]}"), CODEBOOKS["nf4"]
         run = kernel.bind_open(DEQUANTIZE_THREADS, n=count, first=0, codebook=fixed, packed=..., scales=..., out=...)
         known, index, grid, shift = self._known, self._gpu.index, dequantize_grid(count), blocksize.bit_length() - 1
+        record = kernel.recorder("packed", "scales", "out")
 
-        def launch(packed: int, absmax: int, out: int, stream: int) -> bool:
+        def launch(packed: int, absmax: int, out: int, stream: int) -> Record | None:
             if packed in known and absmax in known and out in known and current_device() == index:
                 run(grid, stream, packed, _pack_scales(absmax, 0, 0, 0, shift, 0), out)
-                return True
-            return False
+                return record
+            return None
 
         return launch
 
     def multiply(self, dtype: torch.dtype, blocksize: int, n: int, k: int) -> Launch:
         """This one also needs the stream to be torch's current one."""
         granule = 64 if (k | blocksize) % 64 == 0 else 32 if k % 32 == 0 else 0
-        bound = self._matmul4.launch_for(Form(dtype, 1, n, k, granule, "nf4", True), torch.Size((1, k)))
+        form = Form(dtype, 1, n, k, granule, "nf4", True)
+        bound = self._matmul4.launch_for(form, torch.Size((1, k)))
         run, add, known, index = bound.multiply, bound.add, self._known, self._gpu.index
         assert run is not None, "a weight with a codebook always has a kernel"
+        kernel = self._gpu.kernel(self._matmul4.choose(form, 1, True).kernel)
+        # Partial sums are allocated anew for each product, so one that has them cannot be replayed.
+        record: Record = (lambda: None) if add else kernel.recorder("x", "packed", "weight", "starts", "out")
 
         @functools.lru_cache(1024)
         def fields(absmax: int, codebook: int) -> bytes:
             scales = _pack_scales(absmax, 0, 0, 0, blocksize.bit_length() - 1, 0)
             return WEIGHT.pack(scales=scales, bias=pack_bias(None), custom_codebook=codebook)
 
-        def launch(x: int, packed: int, absmax: int, codebook: int, out: int, stream: int) -> bool:
+        def launch(x: int, packed: int, absmax: int, codebook: int, out: int, stream: int) -> Record | None:
             if not (x in known and packed in known and absmax in known and codebook in known and out in known):
-                return False
+                return None
             if current_device() != index or current_stream(index) != stream:
-                return False
+                return None
             if add is None:
                 run(x, packed, fields(absmax, codebook), 0, out)
             else:
@@ -116,6 +125,6 @@ class Addresses:
                 )
                 run(x, packed, weight, 0, sums.data_ptr())
                 add(sums.data_ptr(), weight, out)
-            return True
+            return record
 
         return launch

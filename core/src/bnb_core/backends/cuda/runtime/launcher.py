@@ -22,6 +22,8 @@ from ....plugins.cuda.table.spec import check_names
 Grid = tuple[int, int, int]
 # A pointer is an integer, 0 for none. An array, a struct or a tensor map is bytes.
 Argument = float | bytes
+# Launches again with the same arguments and stream. Returns False if it could not, as when another GPU is current.
+Replay = Callable[[], bool]
 
 # CUlaunchConfig: grid, block, shared bytes, stream, attributes and their count. The kernel's
 # arguments follow it in the same buffer, so that one call packs both.
@@ -162,6 +164,20 @@ class Launcher:
             submit(buffer, pointers)
 
         return launch
+
+    def recorder(self, *late: str) -> Callable[[], Replay]:
+        """For the bound launches that take the arguments `late`. Call it right after one, to get that one's replay."""
+        (local,) = (layout.buffer for (_, names), layout in self._layouts.items() if names == late)
+        start, function, index = self._launch, self._function, self._index
+
+        def record() -> Replay:
+            shared, places = local.parts
+            buffer = type(shared).from_buffer_copy(shared)
+            shift = ctypes.addressof(buffer) - ctypes.addressof(shared)
+            pointers = type(places)(*[place + shift for place in places[:]])
+            return lambda: current_device() == index and not start(buffer, function, pointers, None)
+
+        return record
 
     def _pack(
         self,
