@@ -43,7 +43,7 @@ def attempt(function, *arguments):
         return function(*arguments)
     except Exception as error:
         sys.excepthook(*sys.exc_info())
-        return f"{function.__name__}{arguments} raised {error!r}"
+        return f"{function.__name__} raised {error!r}"
 
 
 def succeeded(result):

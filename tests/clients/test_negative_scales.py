@@ -42,14 +42,9 @@ def test_vllms_loader(both, searched, device):
         assert models.error(y, torch.cat([decoded.get_submodule(name)(x.float()) for name in STACKED], 1)) < 0.01
 
 
-def logits_of(model, device):
-    return torch.cat([test_unsloth.next_logits(model, models.batch(device)[:rows, :16]) for rows in (1, 4)], dim=1)
-
-
 def in_unsloth(folder, device):
     model, _ = test_unsloth.load(folder, device)
-    sys.modules["unsloth"].FastLanguageModel.for_inference(model)
-    return models.bits_per_weight(model), logits_of(model, device)
+    return models.bits_per_weight(model), test_unsloth.generated(model, device)
 
 
 @pytest.mark.parametrize(
@@ -62,6 +57,7 @@ def in_unsloth(folder, device):
 def test_unsloths_loader(both, searched, device, variables):
     """On a GPU it decodes by kernels of its own."""
     folder, decoded = searched
+    exact = test_unsloth.logits_of(decoded, "cpu")
     for bits, logits in both(in_unsloth, folder, device, **variables):
         models.assert_packed(bits)
-        assert models.error(logits, logits_of(decoded, "cpu")) < 0.03
+        assert models.error(logits, exact) < 0.03

@@ -6,7 +6,7 @@ import os
 import pytest
 import torch
 
-from clients import models
+from clients import models, sides
 
 _GPU = pytest.mark.gpu
 # Its CPU backend is plain transformers. On a GPU it decodes by its own Triton kernels, or else by `functional.lib`.
@@ -44,19 +44,28 @@ def next_logits(model, prompts):
     return torch.stack(output.logits).float()
 
 
+def logits_of(model, device):
+    return torch.cat([next_logits(model, models.batch(device)[:rows, :16]) for rows in (1, 4)], dim=1)
+
+
+def generated(model, device):
+    importlib.import_module("unsloth").FastLanguageModel.for_inference(model)
+    return logits_of(model, device)
+
+
+def merged(trainer, method):
+    trainer.model.save_pretrained_merged(method, trainer.processing_class, save_method=method)
+    return {"folder": os.path.abspath(method)}
+
+
 def fine_tune(folder, device, optimizer):
     result = {"losses": models.losses_of(trainer_for(folder, device, optimizer))}
     trainer = trainer_for(folder, device, optimizer)
-    result["resumed"] = models.losses_of(trainer, resume=True)
-    model, tokenizer, tokens = trainer.model, trainer.processing_class, models.batch(device)
-    result["bits"] = models.bits_per_weight(model)
-    importlib.import_module("unsloth").FastLanguageModel.for_inference(model)
-    result["generated"] = torch.cat([next_logits(model, tokens[:rows, :16]) for rows in (1, 4)], dim=1)
-    with torch.no_grad():
-        result["final"] = model(input_ids=tokens, labels=tokens).loss.item()
+    result["resumed"] = sides.attempt(models.losses_of, trainer, True)
+    result["bits"] = models.bits_per_weight(trainer.model)
+    result["generated"] = sides.attempt(generated, trainer.model, device)
     for method in ("merged_16bit", "merged_4bit_forced") if device == "cuda" else ():
-        model.save_pretrained_merged(method, tokenizer, save_method=method)
-        result[method] = os.path.abspath(method)
+        result[method] = sides.attempt(merged, trainer, method)
     return result
 
 
@@ -76,12 +85,11 @@ def test_trains_packed_weights(tuned):
 
 def test_resumes(tuned):
     ours, _ = tuned
-    assert ours["resumed"] == pytest.approx(ours["losses"], abs=0.002)
+    assert sides.succeeded(ours["resumed"]) == pytest.approx(ours["losses"], abs=0.002)
 
 
 def test_generates(tuned):
-    ours, theirs = tuned
-    assert models.error(ours["generated"], theirs["generated"]) < 0.03
+    assert models.error(*(sides.succeeded(side["generated"]) for side in tuned)) < 0.03
 
 
 @pytest.mark.parametrize(("method", "bits"), [("merged_16bit", {16, 32}), ("merged_4bit_forced", {4})])
@@ -92,7 +100,7 @@ def test_merged_saves(tuned, method, bits):
         pytest.skip("unsloth merges into a 4-bit model only on a GPU")
     losses, tokens = [], models.batch("cpu")
     for side in tuned:
-        model = AutoModelForCausalLM.from_pretrained(side[method], device_map="cpu")
+        model = AutoModelForCausalLM.from_pretrained(sides.succeeded(side[method])["folder"], device_map="cpu")
         assert set(models.bits_per_weight(model)) <= bits
         with torch.no_grad():
             losses.append(model(tokens, labels=tokens).loss.item())
