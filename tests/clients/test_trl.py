@@ -1,15 +1,29 @@
 """trl's SFT and DPO trainers, on a 4-bit model with LoRA and `AdamW8bit`."""
 
+from types import SimpleNamespace
+
 import pytest
+import torch
 
 from clients import models
+
+
+def _token_statistics(hidden, weight, bias, targets, *options):
+    """Stands in for the Triton kernel by which trl reads the head's logits, which a CPU cannot run."""
+    logits = torch.nn.functional.linear(hidden, weight, bias)
+    logs, plain = logits.log_softmax(-1), logits.detach()
+    entropy, squares = -(logs.exp() * logs).sum(-1), (2 * logs.detach()).logsumexp(-1)
+    return logs.gather(-1, targets[:, None])[:, 0], entropy, squares, plain.mean(-1), plain.argmax(-1) == targets
 
 
 def both_trainers(folder, device):
     from datasets import Dataset
     from transformers import AutoTokenizer
     from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+    from trl.trainer import utils
 
+    if device == "cpu":
+        utils._ChunkedLogProbFunction = SimpleNamespace(apply=_token_statistics)
     pairs = [{"prompt": text[:16], "chosen": text[16:], "rejected": text[:15:-1]} for text in models.TEXTS]
     kinds = {
         "sft": (SFTTrainer, SFTConfig, Dataset.from_dict({"text": models.TEXTS}), 1e-3),
@@ -26,9 +40,7 @@ def both_trainers(folder, device):
 
 @pytest.mark.parametrize("name", ["sft", "dpo"])
 def test_trains_packed_weights(both, llama, device, name):
-    # trl computes its losses by Triton kernels, on any device.
-    results = both(both_trainers, llama, device, TRITON_INTERPRET="1" if device == "cpu" else "")
-    (losses, bits), (upstreams, _) = (side[name] for side in results)
+    (losses, bits), (upstreams, _) = (side[name] for side in both(both_trainers, llama, device))
     models.assert_packed(bits)
     # DPO's loss comes from sums of log-probabilities over a whole answer, which magnify bfloat16's rounding.
     models.assert_learns_as_upstream(losses, upstreams, 0.02 if (name, device) == ("dpo", "cuda") else 0.005)

@@ -174,7 +174,7 @@ class Launcher:
             shared, places = local.parts
             buffer = type(shared).from_buffer_copy(shared)
             shift = ctypes.addressof(buffer) - ctypes.addressof(shared)
-            pointers = type(places)(*[place + shift for place in places[:]])
+            pointers = type(places)(*[(place or 0) + shift for place in places[:]])
             return lambda: current_device() == index and not start(buffer, function, pointers, None)
 
         return record
