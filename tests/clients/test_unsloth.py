@@ -84,8 +84,10 @@ def test_trains_packed_weights(tuned):
 
 
 def test_resumes(tuned):
-    ours, _ = tuned
-    assert sides.succeeded(ours["resumed"]) == pytest.approx(ours["losses"], abs=0.002)
+    """Under either library, later steps drift from the unbroken run's when trl keeps the adapters in bfloat16."""
+    ours, theirs = (sides.succeeded(side["resumed"]) for side in tuned)
+    assert ours[:4] == pytest.approx(tuned[0]["losses"][:4], abs=0.002)
+    models.assert_learns_as_upstream(ours, theirs)
 
 
 def test_generates(tuned):
@@ -93,18 +95,21 @@ def test_generates(tuned):
 
 
 @pytest.mark.parametrize(("method", "bits"), [("merged_16bit", {16, 32}), ("merged_4bit_forced", {4})])
-def test_merged_saves(tuned, method, bits):
-    from transformers import AutoModelForCausalLM
+def test_merged_saves(tuned, llama, method, bits):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
 
     if method not in tuned[1]:
         pytest.skip("unsloth merges into a 4-bit model only on a GPU")
-    losses, tokens = [], models.batch("cpu")
+    losses, tokens = [], AutoTokenizer.from_pretrained(llama)(models.TEXTS, return_tensors="pt", padding=True).input_ids
     for side in tuned:
         model = AutoModelForCausalLM.from_pretrained(sides.succeeded(side[method])["folder"], device_map="cpu")
         assert set(models.bits_per_weight(model)) <= bits
         with torch.no_grad():
             losses.append(model(tokens, labels=tokens).loss.item())
+    print(f"Loss of the merged model: {losses[0]}, and of upstream's: {losses[1]}")
     assert losses[0] == pytest.approx(losses[1], abs=0.02)
+    if method == "merged_16bit":
+        assert losses[0] < tuned[0]["losses"][0] - 0.1
 
 
 def q_galore_run(model, device, weight_quant, saved=None):
