@@ -1,12 +1,13 @@
 """Fine-tune and generate through unsloth, on bnb-core and on bitsandbytes: time, memory and losses.
 
 The model is random, with the blocks of Llama 3 8B. unsloth patches other libraries, so each variant has a process of
-its own. They load and warm up together, and are then timed in turns.
+its own. They load and warm up together, and are then timed in turns. UNSLOTH_BLOCK_COMPILE=0 shortens the warm-up.
 """
 
 import importlib
 import multiprocessing
 import os
+import random
 import statistics
 import sys
 import tempfile
@@ -23,11 +24,10 @@ from llama import SHAPES
 PATHS = {
     "default": {},
     "lib": {"UNSLOTH_BNB_TRITON": "0"},
-    "lib-eager": {"UNSLOTH_BNB_TRITON": "0", "UNSLOTH_BLOCK_COMPILE": "0"},
     "matmul_4bit": {"UNSLOTH_BNB_GEMM_4BIT": "1"},
 }
 OFFLINE = {"HF_HUB_OFFLINE": "1", "UNSLOTH_DISABLE_STATISTICS": "1", "UNSLOTH_DISABLE_AUTO_UPDATES": "1"}
-BATCH, LENGTH, VOCABULARY, STEPS, NEW_TOKENS = 2, 512, 4096, 10, 24
+BATCH, LENGTH, VOCABULARY, STEPS, NEW_TOKENS = 2, 512, 4096, 10, 16
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
@@ -97,25 +97,28 @@ def warm_up(folder, name):
     job = Job(folder)
     torch.cuda.reset_peak_memory_stats()
     losses = [job.step() for _ in range(STEPS)]
-    for rows in 0, 1, 4:
+    for rows in (0, 1, 4) * 2:
         milliseconds(rows)
     facts = {"losses": losses, "weights": job.weights, "peak": torch.cuda.max_memory_allocated()}
     print(f"{name} has warmed up: {facts}")
+    # The host sets these times, and one core can be a quarter slower than another.
+    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     return facts
 
 
 def milliseconds(rows):
     """For a token of each of `rows` sequences, or without rows for a training step."""
-    if rows:
-        job.model.for_inference()
-        return harness.wall_time(lambda: job.generate(rows), 1, 1) / NEW_TOKENS / 1e3
-    job.model.for_training()
-    return harness.wall_time(job.step, 1, 1) / 1e3
+    job.model.for_inference() if rows else job.model.for_training()
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    job.generate(rows) if rows else job.step()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) * 1e3 / (NEW_TOKENS if rows else 1)
 
 
 def main():
     parser = harness.parser(__doc__)
-    parser.add_argument("--paths", nargs="+", choices=PATHS, default=["default", "lib", "lib-eager"])
+    parser.add_argument("--paths", nargs="+", choices=PATHS, default=["default", "lib"])
     parser.add_argument("--layers", type=int, default=8)
     parser.add_argument("--seconds", type=float, default=60, help="how long to go on taking turns")
     parser.add_argument("--wait-for", metavar="FILE", type=Path, help="after warming up, time once this file exists")
@@ -137,8 +140,9 @@ def main():
             time.sleep(0.1)
         times, end = {(each, rows): [] for rows in (0, 1, 4) for each in variants}, time.monotonic() + options.seconds
         while time.monotonic() < end:
-            for (each, rows), taken in times.items():
-                taken.append(workers[each].submit(milliseconds, rows).result())
+            for rows in 0, 1, 4:
+                for each in random.sample(variants, len(variants)):
+                    (taken := times[each, rows]).append(workers[each].submit(milliseconds, rows).result())
 
         print(f"{harness.card()}, {options.layers} blocks. Medians of {len(taken)} turns, and the least in brackets.\n")
         header = "Path", "Library", "Step, ms", "Token, ms", "Token at batch 4, ms", "Weights, MiB", "Peak, MiB"
