@@ -41,9 +41,10 @@ test-clients-latest:
 	rm -rf build/clients-latest
 	$(MAKE) run-clients VENV=build/clients-latest RELEASES="sed 's/==.*//'"
 
+# The install compiles nothing, since the clients import a small part of it. Their many processes share what they compile.
 run-clients: $(VENV)/.clients
 	if $(PY) -c 'import torch; exit(not torch.cuda.is_available())'; then PYTHONPATH=csrc $(PY) -m bnb_build.install; fi
-	$(PY) -m pytest tests/clients $(PYTEST_ARGS)
+	PYTHONDONTWRITEBYTECODE= $(PY) -m pytest tests/clients $(PYTEST_ARGS)
 
 # Needs a GPU and the CUDA toolkit's compute-sanitizer. The caching allocator would hide an overrun inside its blocks.
 SANITIZE = PYTHONPATH=tests PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1
