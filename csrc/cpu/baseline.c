@@ -15,8 +15,7 @@ EXPORT i32 bnb_features(void) {
   const bool avx512 =
       all(saved, 0xe0) && all(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL) && all(c, bit_AVX512VNNI);
   const bool amx = avx512 && all(saved, 3 << 17) && all(d, 1 << 22);
-  const bool bf16 = avx512 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && all(a, bit_AVX512BF16);
-  return 1 << FEATURE_AVX2 | avx512 << FEATURE_AVX512 | bf16 << FEATURE_BF16 | amx << FEATURE_AMX;
+  return 1 << FEATURE_AVX2 | avx512 << FEATURE_AVX512 | amx << FEATURE_AMX;
 }
 #else
 EXPORT i32 bnb_features(void) { return 1 << FEATURE_NEON; }

@@ -98,7 +98,7 @@ def test_without_the_plugin_only_the_doctor_or_a_pin_speaks(doctor, monkeypatch)
 @pytest.mark.parametrize(
     ("features", "pin", "level", "cause"),
     [
-        pytest.param(["avx2", "avx512", "bf16"], "", "avx512", None, id="the-highest"),
+        pytest.param(["avx2", "avx512", "amx"], "", "avx512", None, id="the-highest"),
         pytest.param(["avx2", "avx512"], " AVX2\r\n", "avx2", None, id="forced-lower"),
         pytest.param(["neon"], "", "neon", None, id="arm"),
         pytest.param([], "", None, Cause.NO_CODE, id="an-old-cpu"),

@@ -15,10 +15,13 @@ _STRIP = 8 << 20
 
 
 def most_tokens(features: frozenset[str], dtype: torch.dtype, transposed: bool) -> float:
-    """Up to how many tokens the kernels are faster than decoding the weight for torch."""
+    """Up to how many tokens the kernels are faster than decoding the weight for torch.
+
+    The kernels do not use AMX. Its bounds are estimated from the time of decoding and its peak rate, not measured.
+    """
     if dtype is not torch.bfloat16 or "amx" not in features:
         return math.inf
-    return 32 if transposed else 96
+    return 96 if transposed else 192
 
 
 def most_int8_tokens(level: str) -> float:

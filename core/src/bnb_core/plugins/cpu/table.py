@@ -11,8 +11,8 @@ LEVELS = {"x86_64": ("avx2", "avx512"), "aarch64": ("neon",)}
 
 # Each becomes constants such as DTYPE_FLOAT16, numbered from zero.
 ENUMS = {
-    # The bits of `bnb_features()`: the levels, and instructions that torch's bfloat16 GEMM gains from.
-    "FEATURE": ("avx2", "avx512", "neon", "bf16", "amx"),
+    # The bits of `bnb_features()`: the levels, and the matrix unit that torch's bfloat16 GEMM uses.
+    "FEATURE": ("avx2", "avx512", "neon", "amx"),
     "DTYPE": ("float16", "bfloat16", "float32"),
     # What the operands of a 4-bit product are multiplied as: float32, or integers of 16 or 8 bits.
     "FORMAT": ("floats", "words", "bytes"),
