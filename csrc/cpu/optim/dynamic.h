@@ -7,39 +7,38 @@
 
 #include "simd/simd.h"
 
-enum { RUNS = 8 };
+enum { RUNS = 8, SIGNED_ZERO = 127 };
 
 // As `look_up8` takes it.
 typedef f32 ByRun[2 * RUNS] __attribute__((aligned(64)));
 
 typedef struct {
-  bool fits;
-  i32 zero;    // the code of 0
-  i32 origin;  // a code's distance from this has the same exponent throughout a run
-  // By that exponent.
+  bool fits, is_signed;
+  // By the exponent of a code's distance, which is the same throughout a run.
   ByRun spacing, offset;
   // By run. `next_run` is the least magnitude of the one after.
   ByRun next_run, slope, intercept, last;
 } Dynamic;
 
-INLINE Floats decode_dynamic(const Dynamic* d, Ints codes) {
-  const Floats distance = to_floats(codes - d->origin);
-  const Ints exponent = (Ints)distance >> 23;
-  const Floats size = fmadd(magnitude(distance), look_up8(d->spacing, exponent), look_up8(d->offset, exponent));
-  return (Floats)(((Ints)size | ((Ints)distance & (i32)0x80000000)) & (codes != d->zero));
+INLINE Floats decode_dynamic(bool is_signed, const Dynamic* d, Ints codes) {
+  const Floats distance = to_floats(is_signed ? codes - SIGNED_ZERO : codes + 1);
+  const Ints exponent = (Ints)distance >> 23, sign = (Ints)distance & (is_signed ? (i32)0x80000000 : 0);
+  const Floats spacing = look_up8(d->spacing, exponent), offset = look_up8(d->offset, exponent);
+  const Floats size = fmadd((Floats)((Ints)distance ^ sign), spacing, offset);
+  return (Floats)(((Ints)size | sign) & (codes != (is_signed ? SIGNED_ZERO : 0)));
 }
 
-// Needs values in [-1, 1], give or take rounding. A negative one never gets the code of zero if there is one below it.
-INLINE Ints encode_dynamic(const Dynamic* d, Floats v) {
-  const Floats size = magnitude(v);
+// Needs values in [-1, 1], give or take rounding. In the signed codebook, a negative one never gets the code of zero.
+INLINE Ints encode_dynamic(bool is_signed, const Dynamic* d, Floats v) {
+  const Floats size = is_signed ? magnitude(v) : (Floats)max_ints((Ints)v, splat_int(0));
   // A float's bits are nearly its logarithm. This guess changes in mid-decade, so it is the run or the one before.
   const Floats decades = fmadd(to_floats((Ints)size), splat(0.30103f / (1 << 23)), splat(5.8f - 127 * 0.30103f));
   const Ints guess = max_ints(round_to_ints(decades), splat_int(0));
   const Ints run = count_at_least(guess, (Ints)size, (Ints)look_up8(d->next_run, guess));
   const Ints nearest = round_to_ints(fmadd(size, look_up8(d->slope, run), look_up8(d->intercept, run)));
   const Ints number = min_ints(nearest, (Ints)look_up8(d->last, run));
-  const Ints below = max_ints(min_ints(d->zero - number, splat_int(d->zero - 1)), splat_int(0));
-  return choose_ints(v < 0, below, d->zero + number);
+  if (!is_signed) return number;
+  return choose_ints(v < 0, max_ints(SIGNED_ZERO - max_ints(number, splat_int(1)), splat_int(0)), SIGNED_ZERO + number);
 }
 
 // Whether each code decodes to its value, and is chosen up to a ten-thousandth of the spacing from its boundaries.
@@ -47,11 +46,11 @@ INLINE bool reproduces(const Dynamic* d, const f32* values) {
   for (int first = 0; first < 256; first += LANES) {
     const Ints codes = lane_numbers() + first;
     const Floats exact = load(values + first);
-    Ints right = magnitude(decode_dynamic(d, codes) - exact) <= magnitude(exact) * 1e-6f;
+    Ints right = magnitude(decode_dynamic(d->is_signed, d, codes) - exact) <= magnitude(exact) * 1e-6f;
     for (int side = -1; side <= 1; side += 2) {
       const Floats neighbour = (Floats)gather(values, max_ints(min_ints(codes + side, splat_int(255)), splat_int(0)));
       const Floats v = exact + (neighbour - exact) * 0.4999f;
-      right &= encode_dynamic(d, v) == codes + ((v < 0) & (codes == d->zero));
+      right &= encode_dynamic(d->is_signed, d, v) == codes + ((v < 0) & (exact == 0));
     }
     if (any_lane(~right)) return false;
   }
@@ -59,9 +58,8 @@ INLINE bool reproduces(const Dynamic* d, const f32* values) {
 }
 
 OUTLINE void fit_dynamic(Dynamic* d, const f32* values) {
-  const bool is_signed = values[0] < 0;
-  const f32* sizes = values + (d->zero = is_signed ? 127 : 0);
-  d->origin = is_signed ? 127 : -1;
+  const bool is_signed = d->is_signed = values[0] < 0;
+  const f32* sizes = values + (is_signed ? SIGNED_ZERO : 0);
   for (int at = 0; at < 2 * RUNS; ++at) {
     const int run = at % RUNS, distance = (is_signed ? 1 : 2) << run, first = distance - !is_signed;
     const int last = run == RUNS - 1 ? first : first + distance - 1, exponent = (127 + !is_signed + at) % (2 * RUNS);

@@ -39,7 +39,7 @@ INLINE void advance_block(int rule, bool decodes, const Job* job, i64 first, Blo
   for (int i = 0; i < STATE_BLOCK; i += LANES) {
     Floats before[MOST_STATES], states[MOST_STATES];
     UNROLLED(int k = 0; k < states_of(rule); ++k) {
-      states[k] = before[k] = decodes ? dynamic_vector(job->states[k], first, i) : load(block->states[k] + i);
+      states[k] = before[k] = decodes ? dynamic_vector(k == 0, job->states[k], first, i) : load(block->states[k] + i);
     }
     const Floats g = load(block->direction + i) * s.gradient_scale;
     const Floats decayed = s.coupled_decay ? fmadd(load(block->param + i), splat(s.coupled_decay), g) : g;
@@ -100,7 +100,8 @@ static void step_task(const void* pointer, i64 task, void* scratch) {
     const i64 count = min(STATE_BLOCK, job->count - first);
     read_floats(job->param, dtype, first, count, block->param, STATE_BLOCK);
     read_floats(job->grad, dtype, first, count, block->direction, STATE_BLOCK);
-    if (rule == RULE_ADAM && count == STATE_BLOCK && is_dynamic(job->states[0]) && is_dynamic(job->states[1])) {
+    if (rule == RULE_ADAM && count == STATE_BLOCK && is_dynamic(true, job->states[0]) &&
+        is_dynamic(false, job->states[1])) {
       advance_block(RULE_ADAM, true, job, first, block);
     } else {
       for (int k = 0; k < states_of(rule); ++k) load_state(job->states[k], first, count, block->states[k]);
