@@ -13,7 +13,7 @@ PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 WHEELS := $(addprefix wheel-,$(notdir $(PACKAGES) $(PLUGINS)))
 
 .PHONY: test-clients test-clients-latest run-clients
-.PHONY: demo test test-cpu test-torches sanitize lint wheels list-wheels list-torches install clean $(WHEELS)
+.PHONY: demo test test-cpu test-torches sanitize lint wheels cpu-wheels list-wheels list-torches install clean $(WHEELS)
 
 demo: install
 	$(PY) -m bnb_core doctor
@@ -61,6 +61,10 @@ wheels: $(WHEELS)
 
 $(WHEELS): wheel-%: $(VENV)/.build
 	$(PY) -m build --wheel --outdir $(DIST) $(filter $* plugins/$*,$(PACKAGES) $(PLUGINS))
+
+# The CPU plugin for every platform.
+cpu-wheels: $(VENV)/.build
+	for platform in $$($(PY) csrc/bnb_build/cpu/platforms.py); do BNB_CPU_PLATFORM=$$platform $(MAKE) wheel-cpu || exit; done
 
 # What the workflow makes its matrices from.
 list-wheels:

@@ -85,7 +85,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: make wheel-${{ matrix.wheel }}
+      - run: make ${{ matrix.wheel == 'cpu' && 'cpu-wheels' || format('wheel-{0}', matrix.wheel) }}
       - uses: actions/upload-artifact@v4
         with:
           name: wheel-${{ matrix.wheel }}

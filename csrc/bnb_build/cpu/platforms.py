@@ -21,3 +21,6 @@ PLATFORMS = {
     "macos-x86_64": Platform("darwin", "x86_64", "x86_64-macos.11.0", "macosx_11_0_x86_64"),
     "macos-arm64": Platform("darwin", "aarch64", "aarch64-macos.11.0", "macosx_11_0_arm64"),
 }
+
+if __name__ == "__main__":
+    print(*PLATFORMS)
