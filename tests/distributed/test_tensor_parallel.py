@@ -226,6 +226,8 @@ def load_every_style(device, folder):
 
 
 def test_a_distributed_checkpoint_loads_at_another_size(ranks, four_ranks, tmp_path):
+    if ranks.device == "cuda" and ranks.size > 1:
+        pytest.skip("torch 2.11 crashes when gloo gathers a DTensor on a GPU")
     ranks.run(save_every_style, tmp_path)
     four_ranks.run(load_every_style, tmp_path)
 

@@ -68,10 +68,8 @@ def test_bfloat16_blocks_match_float32(device, rank):
         assert all((each - exact).norm() < 0.03 * exact.norm() for each in rounded)
 
 
-@pytest.mark.parametrize(("limit", "most"), [(1 << 30, 5), (7000, 3)], ids=["halves", "large-stack"])
 @pytest.mark.parametrize("bounds", [[0, 0, 3, 3, 9, 9, 9, 10, 17, 20], [0, *[20] * 9]], ids=["scattered", "one-expert"])
-def test_the_backward_decodes_a_few_experts_at_a_time(device, bounds, limit, most, monkeypatch):
-    monkeypatch.setattr(composed, "_CHUNK_BYTES", limit)
+def test_the_backward_decodes_a_few_experts_at_a_time(device, bounds, monkeypatch):
     x = torch.randn(20, 24, device=device, dtype=torch.bfloat16)
     packed, state = quantize_4bit(torch.randn(9, 24, 64, device=device).bfloat16(), compress_statistics=True)
     expected = torch.cat(
@@ -80,9 +78,9 @@ def test_the_backward_decodes_a_few_experts_at_a_time(device, bounds, limit, mos
     backend, sizes = backend_for(x), []
     decode = backend.dequantize_4bit
     monkeypatch.setattr(backend, "dequantize_4bit", lambda weight, out: (sizes.append(len(out)), decode(weight, out)))
-    found = composed.transposed_by_chunk(backend, x, state.weight(packed), bounds)
+    found = composed.transposed_by_chunk(backend, x, state.weight(packed), bounds, x.new_empty(20, 64))
     torch.testing.assert_close(found, expected, atol=0.1, rtol=0.02)
-    assert max(sizes) <= most
+    assert max(sizes) <= 2
 
 
 @pytest.mark.parametrize("kind", MIXTURES)

@@ -11,16 +11,15 @@ from torch import Tensor
 
 from ..._torch.autocast import without_autocast
 from ..._torch.grouped import grouped_mm, has_grouped_mm
-from ...formats.sizes import ceil_div
 from ...formats.weight4 import Epilogue, Weight4
 from ...formats.weight8 import Weight8
 
 if TYPE_CHECKING:
     from ..backend import Backend
 
-# A stack is decoded in equal chunks of about this size at most, and never whole. Each costs the host a few launches.
-_CHUNK_BYTES = 512 << 20
-_FEWEST_CHUNKS = 2
+# What is decoded at once is at most this large, and this part of a stack, but at least one expert.
+_CHUNK_BYTES = 256 << 20
+_FEWEST_CHUNKS = 4
 
 
 def transposed_product(
@@ -42,10 +41,10 @@ def by_expert(
     if bounds != sorted(bounds):
         raise ValueError(f"starts must ascend from 0 to the input's {len(x)} rows, but it is {bounds[1:-1]}")
     x, shape = x.detach(), stack.shape[1:]
+    out = x.new_empty(len(x), shape[transposed])
     # A GPU would spend its time waiting for so many launches.
     if transposed and not x.is_cpu and x.dtype is torch.bfloat16 and has_grouped_mm(x, tuple(stack.shape)):
-        return transposed_by_chunk(backend, x, stack, bounds)
-    out = x.new_empty(len(x), shape[transposed])
+        return transposed_by_chunk(backend, x, stack, bounds, out)
     for expert, (first, end) in enumerate(itertools.pairwise(bounds)):
         if first < end:
             rows, weight = x[first:end], stack.slice(0, expert, expert + 1)._replace(shape=shape)
@@ -53,18 +52,19 @@ def by_expert(
     return out
 
 
-def transposed_by_chunk(backend: Backend, x: Tensor, stack: Weight4, bounds: list[int]) -> Tensor:
+def transposed_by_chunk(backend: Backend, x: Tensor, stack: Weight4, bounds: list[int], out: Tensor) -> Tensor:
     """Decodes a few experts at a time for torch's grouped GEMM. Expert e has rows `bounds[e]` to `bounds[e + 1]`."""
     count, n, k = stack.shape
-    size = ceil_div(count, max(_FEWEST_CHUNKS, ceil_div(count * n * k * x.itemsize, _CHUNK_BYTES)))
-    dense, parts = x.new_empty(size, n, k), []
+    size = max(1, min(count // _FEWEST_CHUNKS, _CHUNK_BYTES // (n * k * x.itemsize)))
+    dense = x.new_empty(size, n, k)
     ends = torch.tensor([bounds[e + 1] - bounds[e - e % size] for e in range(count)], dtype=torch.int32).to(x.device)
     for chunk in range(0, count, size):
         if used := [e for e in range(chunk, min(chunk + size, count)) if bounds[e] < bounds[e + 1]]:
             first, end = used[0], used[-1] + 1
-            backend.dequantize_4bit(stack.slice(0, first, end), experts := dense[: end - first])
-            parts.append(grouped_mm(x[bounds[first] : bounds[end]], experts, ends[first:end]))
-    return torch.cat(parts)
+            backend.dequantize_4bit(stack.slice(0, first, end), dense[: end - first])
+            rows = slice(bounds[first], bounds[end])
+            out[rows] = grouped_mm(x[rows], dense[: end - first], ends[first:end])
+    return out
 
 
 def int8_product(
