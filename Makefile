@@ -33,7 +33,7 @@ test-torches: $(addprefix test-torch-,$(TORCH_RELEASES))
 test-torch-%:
 	$(MAKE) test-cpu VENV=build/torch-$* TORCH=torch==$*
 
-# The libraries that use bitsandbytes, in an environment of their own. With a GPU, this builds its plugin too.
+# The libraries that use bitsandbytes, in an environment of their own.
 test-clients:
 	$(MAKE) run-clients VENV=build/clients
 
@@ -43,7 +43,7 @@ test-clients-latest:
 
 # The install compiles nothing, since the clients import a small part of it. Their many processes share what they compile.
 run-clients: $(VENV)/.clients
-	if $(PY) -c 'import torch; exit(not torch.cuda.is_available())'; then PYTHONPATH=csrc $(PY) -m bnb_build.install; fi
+	PYTHONPATH=csrc $(PY) -m bnb_build.install
 	PYTHONDONTWRITEBYTECODE= $(PY) -m pytest tests/clients $(PYTEST_ARGS)
 
 # Needs a GPU and the CUDA toolkit's compute-sanitizer. The caching allocator would hide an overrun inside its blocks.

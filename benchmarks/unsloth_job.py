@@ -62,7 +62,7 @@ class Job:
         model, _ = FastLanguageModel.from_pretrained(folder, LENGTH, torch.bfloat16, load_in_4bit=True)
         self.weights = sum(each.weight.nbytes for name, each in model.named_modules() if name.endswith("_proj"))
         self.model = FastLanguageModel.get_peft_model(model, 16, PROJECTIONS, use_gradient_checkpointing=True)
-        self.optimizer = bnb.optim.AdamW8bit([p for p in self.model.parameters() if p.requires_grad], 1e-5)
+        self.optimizer = bnb.optim.AdamW8bit([p for p in self.model.parameters() if p.requires_grad], 2e-4)
         self.tokens = torch.randint(3, VOCABULARY, (BATCH, LENGTH), generator=torch.Generator().manual_seed(0)).cuda()
 
     def step(self):

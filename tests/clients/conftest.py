@@ -26,6 +26,14 @@ def both(tmp_path_factory, pytestconfig):
     return run
 
 
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """A job's process takes whichever plugins are installed, so the CPU has one case."""
+    if request.param == "cuda":
+        request.getfixturevalue("gpu")
+    return request.param
+
+
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     """The folder of a small random Llama."""

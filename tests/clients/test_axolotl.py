@@ -35,6 +35,18 @@ def _with_lora_kernels(folder, device):
     return _trained(model, device), models.bits_per_weight(model)
 
 
+def _by_its_qkv_kernel(folder, device):
+    """The three outputs side by side and the input's gradient, by the kernel and by the layers themselves."""
+    from axolotl.kernels import lora
+
+    model = models.with_lora(models.load_nf4(folder, device, nested=device == "cuda"), init_lora_weights=False)
+    attention = model.to(models.dtype_for(device)).train().base_model.model.model.layers[0].self_attn
+    x = torch.randn(2, 9, 256).to(device, models.dtype_for(device)).requires_grad_()
+    plain = torch.cat([layer(x) for layer in (attention.q_proj, attention.k_proj, attention.v_proj)], -1)
+    fused = torch.cat(lora.apply_lora_qkv(attention, x, inplace=False), -1)
+    return [(y.detach(), *torch.autograd.grad(y.square().sum(), x)) for y in (fused, plain)]
+
+
 def _with_quantized_experts(folder, device, bits):
     from axolotl.monkeypatch import moe_quant
     from bitsandbytes.nn.parametrize import replace_parameter_4bit
@@ -77,6 +89,7 @@ def train(llama, mixtral, device):
     if device == "cpu":
         _flatten_for_upstream()
     results = {"kernels": sides.attempt(_with_lora_kernels, llama, device)}
+    results["qkv"] = sides.attempt(_by_its_qkv_kernel, llama, device)
     return results | {bits: sides.attempt(_with_quantized_experts, mixtral, device, bits) for bits in (4, 8)}
 
 
@@ -90,6 +103,12 @@ def test_lora_kernels(both, llama, mixtral, device):
     (losses, bits), (upstreams, _) = (sides.succeeded(side["kernels"]) for side in both(train, llama, mixtral, device))
     models.assert_packed(bits)
     models.assert_learns_as_upstream(losses, upstreams)
+
+
+def test_qkv_kernel(both, llama, mixtral, device):
+    (fused, plain), (upstreams, _) = (sides.succeeded(side["qkv"]) for side in both(train, llama, mixtral, device))
+    for expected in plain, upstreams:
+        assert max(map(models.error, fused, expected)) < (1e-3 if device == "cpu" else 0.02)
 
 
 @pytest.mark.parametrize("bits", [4, 8])
