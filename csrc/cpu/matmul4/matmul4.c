@@ -26,6 +26,24 @@ static Plan plan_for(const Product4* p, i64 tokens) {
   return (Plan){KERNEL_ROWS, p->narrowest == FORMAT_FLOATS ? FORMAT_FLOATS : FORMAT_WORDS};
 }
 
+// A group's step follows its largest value, so one that dwarfs the rest of its token would cost its neighbours their
+// digits, and with them the outputs that hardly depend on it. Language models have such values in a few layers.
+static bool has_massive_value(const void* x, int dtype, i64 tokens, i64 width) {
+  for (i64 first = 0; first < tokens * width; first += width) {
+    Ints absmax = {0}, nonzero = {0}, large = {0};
+    const i64 end = first + (width & -LANES);
+    for (i64 i = first; i < end; i += LANES) absmax = widen_absmax(absmax, read_vector(x, dtype, i));
+    const f32 bound = finish_absmax(absmax) / 256;
+    for (i64 i = first; i < end; i += LANES) {
+      const Floats size = magnitude(read_vector(x, dtype, i));
+      nonzero -= size != 0;
+      large -= size > bound;
+    }
+    if (sum_int_lanes(large) < sum_int_lanes(nonzero) / 8) return true;
+  }
+  return false;
+}
+
 KERNEL(plan_matmul4) {
   const Plan plan = plan_for(product, tokens);
   *kernel = plan.kernel;
@@ -34,7 +52,10 @@ KERNEL(plan_matmul4) {
 }
 
 KERNEL(matmul4) {
-  const Product4 p = *product;
+  Product4 p = *product;
+  if (p.narrowest == FORMAT_WORDS && !p.transposed && has_massive_value(x, p.dtype, tokens, p.k)) {
+    p.narrowest = FORMAT_FLOATS;
+  }
   Job job = {p, .inputs = p.transposed ? p.n : p.k, .outputs = p.transposed ? p.k : p.n};
   for (int code = 0; code < 16; ++code) {
     job.words[code] = round_to_ints(splat(p.weight.codebook[code] * WORD_ONE))[0];

@@ -42,7 +42,7 @@ def test_the_table_agrees_with_the_formats():
     assert set(ENUMS["RULE"]) == {rule.name for rule in RULES.values()}
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("kernel", ["tiles", "few"])
 @pytest.mark.parametrize("blocksize", [32, 64, 256])
 def test_every_kernel_at_odd_sizes_and_addresses(backend, blocksize, kernel, dtype):
@@ -91,6 +91,19 @@ def test_words_keep_the_digits_of_bfloat16(backend, case, m):
     x = x.bfloat16()
     assert_near(matmul4(x, weight), x.double() @ dense.T)
     assert_near(matmul4(x, weight, int8=True), x.double() @ dense.T, 1.5e-2)
+
+
+@pytest.mark.parametrize("m", [1, 40])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_massive_input_leaves_the_others_their_digits(backend, dtype, m):
+    values = torch.randn(128, 576)
+    values[:, 5:7] = 0  # so that the massive inputs do not hide the error
+    packed, state = F.quantize_nf4(values)
+    dense = F.dequantize_4bit(packed, state).double()
+    for size in 10, 100, 300, 1000, 30_000:
+        x = torch.randn(m, 576).to(dtype)
+        x[-1, 5:7] = size
+        assert_near(F.matmul_4bit(x, packed, state)[-1:], x[-1:].double() @ dense.T)
 
 
 @pytest.mark.parametrize("m", [1, 40])

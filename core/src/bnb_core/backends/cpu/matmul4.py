@@ -14,10 +14,10 @@ from .kernels import DTYPES, Kernels, address
 
 
 def _narrowest_format(dtype: torch.dtype, weight: Weight4, int8: bool) -> str:
-    """Words leave an error of about 0.01%, which is below the rounding of a 16-bit result."""
+    """Words leave an error of 0.01% to 0.07%, which is below the rounding of bfloat16 but not of float16."""
     if weight.codebook is not None:  # it may hold any values
         return "floats"
-    return "bytes" if int8 else "floats" if dtype is torch.float32 else "words"
+    return "bytes" if int8 else "words" if dtype is torch.bfloat16 else "floats"
 
 
 class Matmul4:
