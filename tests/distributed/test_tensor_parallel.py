@@ -62,9 +62,11 @@ def whole(tensor):
     return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).cpu()
 
 
-def lora_gradients(model, adapter):
+def lora_gradients(model, adapter, **options):
     model.enable_input_require_grads()
-    model = bnb_core.hf.get_peft_model(model, LoraConfig(target_modules=r".*\.[qkvo]_proj|.*mlp\.\w+_proj", r=4))
+    model = bnb_core.hf.get_peft_model(
+        model, LoraConfig(target_modules=r".*\.[qkvo]_proj|.*mlp\.\w+_proj", r=4, **options)
+    )
     if not adapter:
         adapter |= {key: 0.05 * torch.randn_like(each) for key, each in get_peft_model_state_dict(model).items()}
     set_peft_model_state_dict(model, adapter)
@@ -115,6 +117,18 @@ def bfloat16_blocks(device):
 
 def test_bfloat16_blocks_match_one_process_down_to_one_token(ranks):
     ranks.run(bfloat16_blocks)
+
+
+def shard_with_trained_norms(device):
+    single, model = quantized("qwen3_moe"), bnb_core.shard(quantized("qwen3_moe"), mesh(device))
+    expected = lora_gradients(single, adapter := {}, modules_to_save=["q_norm"])
+    found = lora_gradients(model, adapter, modules_to_save=["q_norm"])
+    assert any("q_norm" in name for name in found)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-3)
+
+
+def test_a_copied_norm_of_split_heads_gets_the_whole_gradient(two_ranks):
+    two_ranks.run(shard_with_trained_norms)
 
 
 def shard_with_dense_layers(device, folder):
@@ -236,6 +250,8 @@ def refusals(device, folder):
     model = gated(device, hidden=384)
     with pytest.raises(ValueError, match=r"384 columns of down .* ranks work: 2, 3, 6\. For 4 ranks, .* blocksize=32"):
         bnb_core.shard(model, mesh(device), PLAN)
+    with pytest.raises(ValueError, match="splits no layer"):
+        bnb_core.shard(model, mesh(device))
     with pytest.raises(ValueError, match="No module is named"):
         bnb_core.shard(model, mesh(device), {"dowm": "rowwise"})
     with pytest.raises(ValueError, match="a 4-bit layer takes one of"):

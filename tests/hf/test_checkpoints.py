@@ -70,6 +70,8 @@ def copied(start, to):
         pytest.param("experts", without(EXPERTS), EXPERTS, id="no-stack"),
         pytest.param("experts", without(f"{EXPERTS}.absmax"), f"{EXPERTS}.absmax", id="stack-without-scales"),
         pytest.param("experts", copied(EXPERTS.replace("down", "gate_up"), EXPERTS), EXPERTS, id="other-stack"),
+        pytest.param("biased-experts", without(f"{EXPERTS}_bias"), f"{EXPERTS}_bias", id="no-experts-bias"),
+        pytest.param("int8", without("model.layers.1.self_attn.q_proj.bias"), "q_proj.bias", id="no-bias"),
         pytest.param("mixed", copied(f"{LINEAR}.SCB", f"{LINEAR[:-6]}q_proj.SCB"), "q_proj.SCB", id="both-widths"),
     ],
 )
@@ -77,6 +79,16 @@ def test_a_damaged_checkpoint_raises_and_names_the_tensor(tmp_path, kind, damage
     MODELS[kind]().save_pretrained(tmp_path)
     save_file(damage(load_file(tmp_path / "model.safetensors")), tmp_path / "model.safetensors")
     with pytest.raises(ValueError, match=re.escape(named)):
+        load(tmp_path)
+
+
+def test_codes_that_the_config_does_not_mention_are_not_taken_for_weights(tmp_path):
+    model = build("qwen2")
+    model.save_pretrained(tmp_path)
+    assert torch.equal(logits(load(tmp_path, output_loading_info=True)[0]), logits(model))
+    quantize(model.model.layers, bits=8)
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"down_proj\.SCB, but its config\.json does not say"):
         load(tmp_path)
 
 

@@ -118,6 +118,13 @@ def test_adapters_switch_and_turn_off(tmp_path):
     assert model.unload().state_dict().keys() == quantized().state_dict().keys()
 
 
+@pytest.mark.filterwarnings("ignore:.*target_parameters")
+def test_peft_alone_does_not_drop_the_adapters_of_4_bit_experts(tmp_path):
+    trained(quantized()).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"mlp\.experts; load it with bnb_core\.hf\.load_peft_model"):
+        PeftModel.from_pretrained(quantized(), tmp_path)
+
+
 def test_experts_can_be_left_out_and_the_config_is_not_changed():
     model = bnb_core.hf.get_peft_model(quantized(), CONFIG, experts=False)
     assert not any("experts" in name for name, parameter in model.named_parameters() if parameter.requires_grad)

@@ -48,6 +48,10 @@ def full_key(key: str, suffix: str) -> str:
     return (key.removesuffix(".weight") if suffix in (".SCB", ".weight_format") else key) + suffix
 
 
+def is_companion(key: str) -> bool:
+    return _COMPANION.fullmatch(key) is not None
+
+
 def is_quantized(group: Mapping[str, Tensor]) -> bool:
     return group.keys() != {""}
 

@@ -4,6 +4,7 @@ import copy
 from typing import Any
 
 from ..models.records import library_of
+from .checkpoint import is_companion
 from .description import METHOD, VERSION, is_plain
 
 _HUB_OPTIONS = "cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token"
@@ -37,4 +38,12 @@ def from_pretrained(model_class: Any, name_or_path: Any, **options: Any) -> Any:
     if is_plain(entry):
         config = copy.deepcopy(config)
         config.quantization_config = {"quant_method": METHOD, "version": VERSION, "plain": entry}
-    return model_class.from_pretrained(name_or_path, config=config, **options)
+    wants_report = options.pop("output_loading_info", False)
+    model, report = model_class.from_pretrained(name_or_path, config=config, output_loading_info=True, **options)
+    # Without an entry, transformers takes int8 codes for weights, and only passes over their scales.
+    if scales := sorted(filter(is_companion, () if entry else report["unexpected_keys"])):
+        raise ValueError(
+            f"The checkpoint has {scales[0]}, but its config.json does not say that it is quantized. Quantize the "
+            "whole model and not a part of it, with skip for the rest, and save it again"
+        )
+    return (model, report) if wants_report else model

@@ -1,5 +1,6 @@
 """Merges adapters into a quantized model without rounding them away."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -59,6 +60,7 @@ def merge(
             setattr(model.get_submodule(parent), child, base)
             replace_by_dense(model, [name], weights)
     dequantize(model, dtype)
+    _untie_adapted(model, names)
     model = peft_model.merge_and_unload(adapter_names=names)
     _cast_parameters(model, dtype)
     return model if again is None else again.apply(model, progress)
@@ -80,9 +82,20 @@ def merged_weight(wrapper: Any, layer: Any, adapters: Sequence[str]) -> Tensor:
             down, up = (side[name].weight.to(weight) for side in (wrapper.lora_A, wrapper.lora_B))
             weight = torch.addmm(weight, up, down, alpha=wrapper.scaling[name])
         if (bias := wrapper.lora_B[name].bias) is not None:
-            bias = bias * wrapper.scaling[name]
-            layer.bias = nn.Parameter(bias if layer.bias is None else layer.bias + bias, requires_grad=False)
+            layer.bias = nn.Parameter(layer.bias + bias * wrapper.scaling[name], requires_grad=False)
     return weight
+
+
+def _untie_adapted(model: Any, adapters: Sequence[str]) -> None:
+    """An adapter changes only its own layer, so that layer needs a weight of its own."""
+    holders = Counter(id(each) for module in model.modules() for each in module.parameters(recurse=False))
+    for wrapper in model.modules():
+        if isinstance(wrapper, LoraLayer) and wrapper.r.keys() & adapters:
+            weight: Any = getattr(base := wrapper.get_base_layer(), "weight", None)
+            if holders[id(weight)] > 1:
+                base.weight = nn.Parameter(weight.detach().clone(), weight.requires_grad)
+                if hasattr(getattr(model, "config", None), "tie_word_embeddings"):
+                    model.config.tie_word_embeddings = False
 
 
 def _is_outermost(name: str, module: nn.Module) -> bool:
@@ -105,6 +118,13 @@ def _checked_adapters(peft_model: Any, adapters: Sequence[str] | None) -> list[s
             raise ValueError(
                 f"The adapter {name!r} is not a LoRA that can be merged, so nothing was changed. Save it, load it "
                 "onto bnb_core.dequantize(base_model), and call peft's merge_and_unload"
+            )
+    for key, layer in peft_model.named_modules():
+        biased = isinstance(layer, LoraLayer) and any(getattr(layer, "lora_bias", {}).get(name) for name in names)
+        if biased and layer.get_base_layer().bias is None:
+            raise ValueError(
+                f"{key} has no bias to take its adapter's lora_bias, and a saved model would lose a new one. Nothing "
+                "was merged; keep the adapter beside the model"
             )
     for key, parameter in peft_model.named_parameters():
         if "lora_" in key and set(names) & set(key.split(".")) and not parameter.isfinite().all():

@@ -77,6 +77,10 @@ class Placing:
         """Take every weight from a quantized checkpoint. Nothing is copied yet."""
         checkpoint.check_keys(self.plan, groups)
         for key, form in self.plan.items():
+            module, name = _split(self.model, key)
+            bias = "bias" if name == "weight" else f"{name}_bias"
+            if module._parameters.get(bias) is not None and (bias := key.removesuffix(name) + bias) not in groups:
+                raise ValueError(f"The quantized checkpoint lacks {bias}. Download it again, or quantize it again")
             self.weights[key] = checkpoint.read_weight(key, form, groups[key], self.shapes[key])
 
     def finish(self, devices: Mapping[str, Any] | None) -> None:

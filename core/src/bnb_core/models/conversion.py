@@ -14,7 +14,7 @@ from ..nn import Params4bit
 from .batches import read_batches
 from .calibration.blocks import calibrate
 from .layer_formats import Format, FourBit, experts_for, layer_format, linear_for
-from .layer_search import dense_weights, find_experts, find_layers
+from .layer_search import check_no_adapters, dense_weights, find_experts, find_layers
 from .methods import Format as Stored
 from .methods import Rounded, check_method
 from .offloading import check_offloaded_by_layer, is_dispatched, reclaim
@@ -68,6 +68,7 @@ def quantize(
     if experts and not isinstance(form, FourBit):
         warnings.warn(f"Fused experts, such as {experts[0][0]!r}, stay unquantized; they need bits=4", stacklevel=2)
         experts = []
+    check_no_adapters(model, layers)
     for names in layers + experts:
         check_module(model, names[0], form)
     stays_in_place = is_dispatched(model)

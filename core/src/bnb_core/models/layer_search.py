@@ -142,5 +142,19 @@ def find_layers(model: nn.Module, skip: list[str], quantize_head: bool) -> list[
     return [names for (weight, _), names in holders.items() if weight not in needed_dense]
 
 
+def check_no_adapters(model: nn.Module, layers: list[list[str]]) -> None:
+    """Refuse results of `find_layers` that are parts of peft's adapters."""
+    adapters = tuple(
+        f"{name}.{part}."
+        for name, module in model.named_modules()
+        for part in getattr(type(module), "adapter_layer_names", ())
+    )
+    if found := [names[0] for names in layers if names[0].startswith(adapters)]:
+        raise ValueError(
+            f"{found[0]} is part of an adapter, so nothing was changed. Merge the adapter first, or quantize the base "
+            "model and then load the adapter"
+        )
+
+
 def _is_ours(layer: nn.Linear) -> bool:
     return isinstance(layer.weight, Params4bit | Int8Params)

@@ -1,7 +1,7 @@
 """Mixtures of experts with 4-bit weights."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor, nn
@@ -112,6 +112,12 @@ class Experts4bit(nn.Module):
         if dtype is torch.float32:
             dtype = autocast_dtype(hidden_states) or dtype
         return self._mix(hidden_states.to(dtype), experts, order, top_k_weights, updates).to(hidden_states.dtype)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        # peft cannot find 4-bit stacks by itself, and would go on without their adapters.
+        if any(key.startswith(f"{prefix}lora_") for key in state_dict):
+            raise ValueError(f"This adapter is also for {prefix[:-1]}; load it with bnb_core.hf.load_peft_model")
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _mix(self, x: Tensor, experts: Tensor, order: Tensor, weights: Tensor, updates: Sequence[LowRank]) -> Tensor:
         """Choice `order[i]`, of all the tokens' flattened choices, is `experts[i]`. Choices left out add nothing."""

@@ -1,6 +1,6 @@
 """Follows a plan of styles, and replaces modules by their shares."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -39,8 +39,7 @@ def split(model: nn.Module, mesh: DeviceMesh, plan: Mapping[str, str] | None) ->
     check_decodable(model)
     names = {name: module for name, module in model.named_modules(remove_duplicate=False) if name}
     if plan is None:
-        if (plan := getattr(model, "tp_plan", None)) is None:
-            raise ValueError('This model has no tp_plan; pass a plan such as {"up": "colwise", "down": "rowwise"}')
+        plan = getattr(model, "tp_plan", None) or {}
     elif unused := plan.keys() - {*names, *map(generic_name, names)}:
         raise ValueError(f"No module is named {sorted(unused)}, so nothing was changed; see model.named_modules()")
     styles = {name: plan.get(name) or plan.get(generic_name(name)) for name in names}
@@ -54,6 +53,10 @@ def split(model: nn.Module, mesh: DeviceMesh, plan: Mapping[str, str] | None) ->
                 if layer._weight_state() is None:
                     raise ValueError(f"{name} is not quantized yet, so nothing was changed; call .to(device) on it")
                 share.check(name, layer.weight_shape, layer.quant_state.blocksize)
+    if not shares and _DENSE_STYLES.keys().isdisjoint(styles.values()):
+        raise ValueError(
+            'The plan splits no layer of this model; pass one such as {"up": "colwise", "down": "rowwise"}'
+        )
     for name in list(names):
         module, style = names.pop(name), styles[name]
         if share := shares.get(name):
@@ -66,10 +69,19 @@ def split(model: nn.Module, mesh: DeviceMesh, plan: Mapping[str, str] | None) ->
             parallelize_module(module, mesh, _DENSE_STYLES[style]())
             vars(module)["share"] = Share(mesh, **STYLES[style])  # for its adapters
         elif style == _SUMMED_GRADIENTS:
-            for parameter in module.parameters():
-                if parameter.requires_grad:
-                    parameter.register_hook(Share(mesh).total)
+            module.register_forward_pre_hook(_summing_gradients(Share(mesh)))
     update_records(model)
+
+
+def _summing_gradients(share: Share) -> Callable[[nn.Module, object], None]:
+    """A module's hook, and not its parameters', since peft copies modules and users unfreeze parameters later."""
+
+    def hook(module: nn.Module, inputs: object) -> None:
+        for parameter in module.parameters():
+            if parameter.requires_grad and "_summed" not in vars(parameter):
+                vars(parameter)["_summed"] = parameter.register_hook(share.total)
+
+    return hook
 
 
 def share_for(name: str, module: nn.Module, style: str | None, mesh: DeviceMesh) -> Share | None:
