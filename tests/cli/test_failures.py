@@ -9,6 +9,7 @@ import signal
 from types import SimpleNamespace
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 
@@ -77,6 +78,8 @@ def test_bad_models(refused, edited, text, tmp_path):
     folder = edited()
     refused("is not a folder", tmp_path / "absent")
     refused("has no config.json", tmp_path)
+    (folder / "tokenizer.json").write_text("{broken")
+    refused("Cannot read the tokenizer", folder, "--calibration", text)
     for file in folder.glob("tokenizer*"):
         file.unlink()
     refused("tokenizer", folder, "--calibration", text)
@@ -87,6 +90,32 @@ def test_bad_models(refused, edited, text, tmp_path):
     refused("lacks 1 of its model's tensors, such as model.layers.1.mlp.up_proj.weight", folder)
     file.write_bytes(file.read_bytes()[:-100])
     refused("Cannot read the weights", folder)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("model.layers.1.mlp.up_proj.weight", torch.full((256, 128), torch.nan), "up_proj.weight holds a NaN"),
+        ("model.norm.weight", torch.full((128,), torch.inf), "norm.weight holds a NaN or an infinity"),
+        ("model.layers.1.mlp.up_proj.weight", torch.ones(64, 128), "(64, 128), but config.json asks for (256, 128)"),
+        ("model.layers.1.mlp.up_proj.SCB", torch.ones(256), "already quantized"),
+    ],
+)
+def test_bad_weights(refused, edited, key, value, message):
+    file = edited() / "model.safetensors"
+    save_file({name: each.clone() for name, each in load_file(file).items()} | {key: value}, file, {"format": "pt"})
+    refused(message, file.parent, early=False)
+
+
+@pytest.mark.filterwarnings("default:.*are left out")
+def test_tensors_that_the_model_has_no_place_for(command, edited, tmp_path):
+    status, _, err = command("quantize", edited(num_hidden_layers=1), tmp_path / "out")
+    assert (status, "warning: 9 tensors" in err, "model.layers.1." in err) == (0, True, True)
+
+
+def test_evaluating_against_another_model(command, saved, text):
+    status, _, err = command("evaluate", saved("llama"), "--against", saved("gpt2"), "--text", text)
+    assert (status, "pass the model that it was made from" in err) == (1, True)
 
 
 def test_an_old_transformers(refused, saved, monkeypatch):

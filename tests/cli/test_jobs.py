@@ -48,6 +48,14 @@ def test_without_text(command, saved, tmp_path, device, kind, arguments, options
     assert len({file.stat().st_mode for file in files}) == 1, "only files, which all can read alike"
 
 
+def test_named_chat_templates_are_kept(command, saved, tmp_path):
+    folder = shutil.copytree(saved("llama"), tmp_path / "model")
+    templates = {"default": "plain", "tool_use": "tools"}
+    transformers.AutoTokenizer.from_pretrained(folder, chat_template=templates).save_pretrained(folder)
+    assert command("quantize", folder, tmp_path / "out")[0] == 0
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == templates
+
+
 def test_shards_do_not_grow_with_the_depth(command, tmp_path):
     tiny.build("llama", num_hidden_layers=16).save_pretrained(tmp_path / "deep", max_shard_size="1MB")
     assert command("quantize", tmp_path / "deep", tmp_path / "out", "--device", "cpu")[0] == 0

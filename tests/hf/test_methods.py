@@ -76,7 +76,7 @@ def test_an_adapter_that_does_nothing_changes_no_bit():
         ({}, {"bits": 4}, "needs calibration="),
         ({}, {"calibration": [data()]}, "or bits=4"),
         ({"bits": 8}, {"bits": 4, "calibration": [data()]}, "no 4-bit layers"),
-        ({}, {"bits": 4, "calibration": [{"words": data()}]}, "input_ids"),
+        ({}, {"bits": 4, "calibration": [data(), {"words": data()}]}, "input_ids"),
     ],
 )
 def test_a_refused_merge_keeps_the_adapter(base, options, message):

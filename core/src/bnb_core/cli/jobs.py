@@ -51,6 +51,10 @@ def quantize(args: argparse.Namespace) -> None:
 def evaluate(args: argparse.Namespace) -> None:
     device, quantized = _start(args.device), Checkpoint(args.quantized, args.trust_remote_code)
     against = _unquantized(args.against, args.trust_remote_code)
+    if (kind := quantized.config.model_type) != (other := against.config.model_type):
+        raise ValueError(
+            f"{args.quantized} is a {kind} and {args.against} a {other}; pass the model that it was made from"
+        )
     samples = Samples(against, args.text, args.samples, args.length, _FEWEST_TO_EVALUATE)
     model = quantized.load(device_map={"": device})
     with tempfile.TemporaryDirectory() as scratch:

@@ -48,7 +48,8 @@ class Requantizing:
                 "The base model has no 4-bit layers. Merge without bits=, and call bnb_core.quantize on the result"
             )
         with evaluating(model):
-            self._batches[0].run(model)  # inputs that the model refuses must not cost the user the adapter
+            for batch in self._batches:  # inputs that the model refuses must not cost the user the adapter
+                batch.run(model)
 
     def apply(self, model: Any, progress: bool) -> Any:
         forms = {(model.get_submodule(path), name): each for (path, name), each in self._forms.items()}

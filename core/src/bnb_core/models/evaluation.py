@@ -183,7 +183,7 @@ def _compare(batch: Batch, result: Any, exact_result: Any) -> Iterator[tuple[str
         wanted = targets.flatten()[rows]
         yield "tokens", len(rows)
         yield "divergence", float((p.exp() * (p - q)).where(p != -math.inf, 0.0).sum())
-        yield "agreed", int((p.argmax(1) == q.argmax(1)).sum())
+        yield "agreed", int(((p.argmax(1) == q.argmax(1)) & ~q[:, 0].isnan()).sum())
         yield "targets", int((wanted != _IGNORED_LABEL).sum())
         yield "loss", float(nn.functional.nll_loss(q, wanted, reduction="sum"))
         yield "reference_loss", float(nn.functional.nll_loss(p, wanted, reduction="sum"))

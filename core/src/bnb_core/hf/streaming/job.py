@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 import shutil
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -21,12 +22,17 @@ from ...models.methods import Format, Rounded
 from ...models.replay import intercepted, substituted
 from .. import checkpoint as stored
 from ..description import plain_entry, plan_of
-from .original import COMPANIONS, Checkpoint, Original
-from .shards import Shards
+from .original import COMPANIONS, TEMPLATES, Checkpoint, Original
+from .shards import SCRATCH, Shards
 
 _NESTED_NF4 = Format.of(FourBit())
 # A shard is as large as this many of the largest unquantized layer, so memory does not grow with a model's depth.
 _LAYERS_IN_A_SHARD = 4
+
+
+def _check_finite(key: str, weight: Tensor) -> None:
+    if weight.numel() and not all(map(math.isfinite, weight.detach().aminmax())):
+        raise ValueError(f"{key} holds a NaN or an infinity, so this model is damaged; get or save it again")
 
 
 class Job:
@@ -36,7 +42,7 @@ class Job:
         self, checkpoint: Checkpoint, folder: Path, bits: int, skip: Sequence[str], device: torch.device
     ) -> None:
         self._checkpoint, self._folder, self._bits, self._device = checkpoint, folder, bits, device
-        self._original = Original(checkpoint, folder / "scratch")
+        self._original = Original(checkpoint, folder / SCRATCH)
         self._model = self._original.model
         # The quantized model's outline, which is empty wherever the original is.
         self._outline = quantize(self._original.twin(), bits=bits, skip=skip, progress=False)
@@ -74,12 +80,17 @@ class Job:
             found = calibrate(self._model, layers, lambda *_: _NESTED_NF4, batches, self._device, self._original.read)
         for layer, rounded in tqdm(found, "Quantizing", len(self._names), unit="layer", smoothing=0):
             with substituted(layer, self._fetch):
+                for key, parameter in layer.named_parameters(self._names[layer]):
+                    _check_finite(key, parameter)
                 self._write_layer(layer, _NESTED_NF4.search_all(layer) if method == "search" else rounded)
         self._shards.finish()
         for pattern in *COMPANIONS, *["*.py"] * self._checkpoint.trusted:
             for file in self._checkpoint.folder.glob(pattern):
                 if file.is_file() and file.name != "config.json" and not file.name.endswith(".index.json"):
                     shutil.copyfile(file, self._folder / file.name)
+        for file in self._checkpoint.folder.glob(f"{TEMPLATES}/*.jinja"):
+            (self._folder / TEMPLATES).mkdir(exist_ok=True)
+            shutil.copyfile(file, self._folder / TEMPLATES / file.name)
 
     def write_config(self) -> None:
         """With this the folder is a model."""
@@ -91,7 +102,10 @@ class Job:
         tensors, written = self._model.state_dict(keep_vars=True), set()
         for key in sorted(tensors, key=lambda key: key in tied):
             if not key.startswith(inside) and not (key in tied and id(tensors[key]) in written):
-                self._shards.add({key: self._original.read(tensors[key])})
+                data = self._original.read(tensors[key])
+                if isinstance(tensors[key], nn.Parameter):  # a buffer may be a mask of infinities
+                    _check_finite(key, data)
+                self._shards.add({key: data})
                 written.add(id(tensors[key]))
 
     def _write_layer(self, layer: nn.Module, rounded: Rounded) -> None:

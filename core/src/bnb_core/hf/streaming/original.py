@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import functools
+import re
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,9 @@ from ..loading import from_pretrained
 
 # The files that go with a model's weights: its settings, tokenizer, chat template and licence.
 COMPANIONS = "*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.tiktoken", "*.codes", "LICENSE*", "NOTICE*"
+# The folder of a tokenizer's named chat templates.
+TEMPLATES = "additional_chat_templates"
+_SCALES = re.compile(r"\.(SCB|absmax|weight_scale\w*)$")
 
 
 def folder_of(name: str) -> Path:
@@ -29,7 +34,9 @@ def folder_of(name: str) -> Path:
         if folder.exists() or folder.is_absolute() or name.startswith(".") or len(folder.parts) > 2:
             raise ValueError(f"{name} is not a folder; pass a model's folder, or its name on the hub")
         try:
-            folder = Path(snapshot_download(name, allow_patterns=[*COMPANIONS, "*.py"], ignore_patterns="*/*"))
+            wanted = [*COMPANIONS, "*.py"]
+            nested = [f"*/{each}" for each in wanted if each != "*.jinja"]
+            folder = Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=nested))
         except (OSError, ValueError) as error:
             raise ValueError(f"{name} is not a folder, nor a model that the hub gives: {error}") from error
     if (folder / "adapter_config.json").exists():
@@ -56,7 +63,10 @@ class Checkpoint:
         return any(getattr(each, "quantization_config", None) for each in (self.config, self.config.get_text_config()))
 
     def tokenizer(self) -> Any:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(self.name, trust_remote_code=self.trusted)
+        try:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(self.name, trust_remote_code=self.trusted)
+        except ValueError as error:
+            raise ValueError(f"Cannot read the tokenizer of {self.name}: {error}") from error
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # transformers makes one up where there is none
             raise ValueError(f"{self.name} has no tokenizer, which text needs; save one into its folder")
         return tokenizer
@@ -75,6 +85,16 @@ class Checkpoint:
             raise OSError(f"Cannot read the weights of {self.name}, or copy some to scratch space: {error}") from error
         if missing := report["missing_keys"]:
             raise ValueError(f"{self.name} lacks {len(missing)} of its model's tensors, such as {min(missing)}")
+        if unused := report["unexpected_keys"]:
+            if scales := next(filter(_SCALES.search, sorted(unused)), None):
+                raise ValueError(
+                    f"{self.name} is already quantized, since it has {scales}, but its config does not say so"
+                )
+            warnings.warn(
+                f"{len(unused)} tensors of {self.name}, such as {min(unused)}, are left out: the model that its "
+                "config.json describes has no place for them",
+                stacklevel=1,
+            )
         return model
 
     def skeleton(self) -> Any:
@@ -130,7 +150,11 @@ class Original:
 
     def read(self, tensor: Tensor) -> Tensor:
         """The data of a parameter or a buffer."""
-        return self._readers[id(tensor)]() if id(tensor) in self._readers else tensor
+        data: Tensor = self._readers[id(tensor)]() if id(tensor) in self._readers else tensor
+        if data.shape != tensor.shape:
+            key = next(key for key, each in self.model.named_parameters() if each is tensor)
+            raise ValueError(f"{key} has the shape {tuple(data.shape)}, but config.json asks for {tuple(tensor.shape)}")
+        return data
 
     def twin(self) -> Any:
         """A copy of the model that shares its tensors."""

@@ -11,6 +11,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 _UNFINISHED = ".unfinished"
+# What is under this name in the staging folder is not kept.
+SCRATCH = "scratch"
 
 
 def check_empty(out: Path) -> None:
@@ -31,13 +33,13 @@ def staged(out: Path) -> Iterator[Path]:
     staging.mkdir(parents=True)
     try:
         yield staging
-        for file in sorted(filter(Path.is_file, staging.iterdir()), key=lambda each: each.name == "config.json"):
+        for file in sorted(set(staging.iterdir()) - {staging / SCRATCH}, key=lambda each: each.name == "config.json"):
             moved.append(file.rename(out / file.name))
         moved, created = [], []
     finally:
-        shutil.rmtree(staging)
         for file in moved:
-            file.unlink()
+            file.rename(staging / file.name)
+        shutil.rmtree(staging)
         with contextlib.suppress(OSError):  # someone else has put something there
             for folder in created:
                 folder.rmdir()
