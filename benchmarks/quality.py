@@ -58,7 +58,7 @@ def plot(results: list[dict], path: str) -> None:
         points = sorted((each["size"] / 1e6, each["kl_divergence"]) for each in results if each["method"] == method)
         axes.plot(*zip(*points, strict=True), "o-", label=method)
     sizes = {each["format"]: each["size"] / 1e6 for each in results}
-    axes.set_xticks(list(sizes.values()), [f"{size:.0f}\n{name.replace('-', ' ')}" for name, size in sizes.items()])
+    axes.set_xticks(list(sizes.values()), [f"{size:.0f}-{name}".replace("-", "\n") for name, size in sizes.items()])
     axes.set(xlabel="Size in MB, and NF4's block size and scales", ylabel="KL divergence (lower is better)")
     axes.set(title=results[0]["model"].rpartition("/")[2], ylim=0)
     axes.legend(frameon=False)
