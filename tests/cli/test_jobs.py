@@ -56,6 +56,7 @@ def test_named_chat_templates_are_kept(command, saved, tmp_path):
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == templates
 
 
+@tiny.needs_loader
 def test_shards_do_not_grow_with_the_depth(command, tmp_path):
     tiny.build("llama", num_hidden_layers=16).save_pretrained(tmp_path / "deep", max_shard_size="1MB")
     assert command("quantize", tmp_path / "deep", tmp_path / "out", "--device", "cpu")[0] == 0
