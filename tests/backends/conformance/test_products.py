@@ -108,6 +108,7 @@ def test_int8_at_every_length(device, n, k, threshold, dtype):
     for leading in (1,), (3,), (0,), (2, 9), (70,), (300,), (3,):
         x = torch.randn(*leading, k).to(device, dtype)
         x[..., :1, 5] = 20
+        x[..., 5] = x[..., 5].half()  # tensor cores round an outlier column to tf32, which holds these exactly
         codes, scales, columns = Backend().quantize_rows(x.view(-1, k), threshold)
         seen = codes.double() * scales[:, None] / 127
         if threshold:
