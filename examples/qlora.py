@@ -1,6 +1,7 @@
 """Fine-tune a 4-bit language model with LoRA, on a GPU if there is one.
 
-This is ordinary transformers, peft and bitsandbytes code. With the meta-package installed, it runs on bnb-core.
+But for the call of `bnb_core.optimize`, this is ordinary transformers, peft and bitsandbytes code. With the
+meta-package installed, it runs on bnb-core.
 """
 
 import argparse
@@ -12,6 +13,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 import bitsandbytes as bnb
+import bnb_core
 
 HELD_OUT = 4  # sequences
 
@@ -26,6 +28,7 @@ def main() -> None:
     parser.add_argument("--lr", type=float, default=5e-4)
     parser.add_argument("--output", type=Path, help="a folder to save the adapter in")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--plain", action="store_true", help="leave out bnb_core.optimize, to compare")
     args = parser.parse_args()
     torch.manual_seed(0)
 
@@ -48,6 +51,8 @@ def main() -> None:
     )
     model = get_peft_model(base, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"))
     model.print_trainable_parameters()
+    if not args.plain:
+        bnb_core.optimize(model)
     optimizer = bnb.optim.AdamW8bit([p for p in model.parameters() if p.requires_grad], lr=args.lr)
 
     @torch.no_grad()
@@ -63,6 +68,8 @@ def main() -> None:
         optimizer.step()
         optimizer.zero_grad()
         print(f"step {step:3}  loss {loss.item():.3f}")
+    if not args.plain:
+        print(bnb_core.explain(model, rows=args.batch * args.length))
     print(f"Held-out loss: {before:.3f} before, {evaluate():.3f} after")
     if args.output:
         model.save_pretrained(args.output)

@@ -1,5 +1,6 @@
 """trl's SFT and DPO trainers, on a 4-bit model with LoRA and `AdamW8bit`."""
 
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -22,6 +23,8 @@ def both_trainers(folder, device):
     from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
     from trl.trainer import utils
 
+    import bitsandbytes
+
     if device == "cpu":
         utils._ChunkedLogProbFunction = SimpleNamespace(apply=_token_statistics)
     pairs = [{"prompt": text[:16], "chosen": text[16:], "rejected": text[:15:-1]} for text in models.TEXTS]
@@ -29,12 +32,25 @@ def both_trainers(folder, device):
         "sft": (SFTTrainer, SFTConfig, Dataset.from_dict({"text": models.TEXTS}), 1e-3),
         "dpo": (DPOTrainer, DPOConfig, Dataset.from_list(pairs), 5e-4),
     }
-    results = {}
-    for name, (trainer, config, data, rate) in kinds.items():
+
+    def train(name, optimized=False, resume=False):
+        trainer, config, data, rate = kinds[name]
         model = models.with_lora(models.load_nf4(folder, device), r=16, task_type="CAUSAL_LM")
+        if optimized:
+            import bnb_core
+
+            bnb_core.optimize(model, compiler="aot_eager")
         options = config(**models.trainer_options(device, learning_rate=rate))
         made = trainer(model, args=options, train_dataset=data, processing_class=AutoTokenizer.from_pretrained(folder))
-        results[name] = models.losses_of(made), models.bits_per_weight(model)
+        losses = models.losses_of(made, resume)
+        return losses, str(bnb_core.explain(model)) if optimized else models.bits_per_weight(model)
+
+    results = {name: train(name) for name in kinds}
+    if device == "cpu" and "+bnbcore" in bitsandbytes.__version__:
+        # Only SFT resumes: transformers loads no default adapter from a checkpoint that has DPO's `ref` beside it.
+        shutil.rmtree("run")
+        results["optimized sft"], results["optimized resumed"] = train("sft", True), train("sft", True, resume=True)
+        results["resumed"], results["optimized dpo"] = train("sft", resume=True), train("dpo", True)
     return results
 
 
@@ -44,3 +60,13 @@ def test_trains_packed_weights(both, llama, device, name):
     models.assert_packed(bits)
     # DPO's loss comes from sums of log-probabilities over a whole answer, which magnify bfloat16's rounding.
     models.assert_learns_as_upstream(losses, upstreams, 0.02 if (name, device) == ("dpo", "cuda") else 0.005)
+
+
+@pytest.mark.torch_since("2.8")
+@pytest.mark.parametrize("name", ["sft", "resumed", "dpo"])
+def test_an_optimized_model_trains_as_before(both, llama, name):
+    ours, _ = both(both_trainers, llama, "cpu")
+    losses, explanation = ours[f"optimized {name}"]
+    assert losses == sorted(losses, reverse=True)
+    assert losses == pytest.approx(ours[name][0], abs=0.002)
+    assert "compiled, in" in explanation

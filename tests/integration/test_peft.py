@@ -7,6 +7,7 @@ from peft import LoraConfig, get_peft_model, prepare_model_for_kbit_training
 
 import bitsandbytes as bnb
 import bitsandbytes.functional as F
+from bnb_core._torch.versions import COMPILES_LAYERS
 from integration.causal_lm import folder, loss, text
 from integration.upstream import TESTS, run
 
@@ -60,7 +61,13 @@ def test_the_example(device, tmp_path):
     options = "--model", folder(), "--device", device, "--steps", 5, "--batch", 1, "--length", 64, "--output", tmp_path
     # A model may know the default text too well to gain in a few steps.
     (tmp_path / "text.txt").write_text("Seven purple walruses juggle marmalade beside the lighthouse. " * 60)
-    printed = run(TESTS.parent / "examples" / "qlora.py", *options, "--text", tmp_path / "text.txt")
+    command = TESTS.parent / "examples" / "qlora.py", *options, "--text", tmp_path / "text.txt"
+    printed, plain = run(*command), run(*command, "--plain")
+    curve, expected = ([*map(float, re.findall(r"step +\d+ +loss (\S+)", each))] for each in (printed, plain))
+    assert len(curve) == 5
+    assert "fused with its layer" in printed
+    assert ("compiled, in" in printed) == COMPILES_LAYERS
+    assert curve == pytest.approx(expected, rel=0.01, abs=0.002 if device == "cpu" else 0.03)
     before, after = map(float, re.search(r"Held-out loss: (\S+) before, (\S+) after", printed).groups())
     assert after < before
     assert (tmp_path / "adapter_model.safetensors").exists()

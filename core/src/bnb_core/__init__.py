@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from .models.dequantization import dequantize as dequantize
     from .models.evaluation import evaluate as evaluate
     from .models.explain import explain as explain
+    from .models.optimize import optimize as optimize
     from .models.sharding import shard as shard
 
 # Whatever needs torch loads on first use, so that `plugins` and the doctor work where torch is broken.
@@ -39,6 +40,7 @@ _LAZY = {
     "nn": "nn",
     "ops": "ops",
     "optim": "optim",
+    "optimize": "models.optimize",
     "quantize": "models.conversion",
     "shard": "models.sharding",
 }

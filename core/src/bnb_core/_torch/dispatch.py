@@ -89,6 +89,11 @@ def saves_on_cpu() -> bool:
     return hooks is not None and getattr(hooks[0], "__qualname__", "").startswith("save_on_cpu.")
 
 
+def has_saving_hooks() -> bool:
+    """Whether hooks pack the tensors that are saved now, as those of a checkpoint do. False before torch 2.8."""
+    return _top_hooks is not None and _top_hooks(False) is not None
+
+
 _top_hooks: Any = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
 
 

@@ -8,6 +8,25 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
+from torch.nn.modules import module as _module
+
+
+def has_call_hooks(module: nn.Module) -> bool:
+    """Whether a hook of its own runs with its forward or its backward."""
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
+
+
+def has_global_hooks() -> bool:
+    """Whether a hook runs with every module's forward or backward."""
+    forward = _module._global_forward_hooks or _module._global_forward_pre_hooks
+    return bool(forward or _module._global_backward_hooks or _module._global_backward_pre_hooks)
+
+
+def is_managed_by_fsdp(module: nn.Module) -> bool:
+    """Whether its parameters may be released once the model's forward has returned."""
+    return getattr(module, "_is_fsdp_managed_module", False)
 
 
 @contextmanager

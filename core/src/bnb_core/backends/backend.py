@@ -99,6 +99,12 @@ class Backend:
             return functools.partial(composed.transposed_product, self)
         return four_bit.product
 
+    def add_transposed_4bit(self, x: Tensor, weight: Weight4, total: Tensor) -> None:
+        """Add x·W to `total`, with one rounding. Both are matrices of one dtype, and `x` may have any strides."""
+        dense = x.new_empty(weight.shape)
+        self.dequantize_4bit(weight, dense)
+        total.addmm_(x, dense)
+
     # LLM.int8. Tensors are matrices, but for scales and biases.
 
     def quantize_rows(self, x: Tensor, threshold: float) -> tuple[Tensor, Tensor, Tensor | None]:

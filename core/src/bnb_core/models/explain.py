@@ -17,9 +17,13 @@ _LAYERS = Linear4bit, Linear8bitLt, GroupedLinear4bit, Embedding4bit, Embedding8
 
 
 class Explanation(str):
-    """A report to read. `routes` has the same facts by module name, with None for a layer that cannot compute yet."""
+    """A report to read. `routes` has the same facts by module name, with None for a layer that cannot compute yet.
+
+    After `optimize`, `obstacles` says for each adapter, block and head why it runs as before, or None if it does not.
+    """
 
     routes: dict[str, Route | None]
+    obstacles: dict[str, str | None]
 
     def __repr__(self) -> str:
         return str(self)
@@ -40,17 +44,29 @@ def explain(layer_or_model: nn.Module, rows: int = 1, *, dtype: torch.dtype | No
     found = list(_findings(layer_or_model, rows, dtype or next(floats, None)))
     if not found:
         raise ValueError(f"This {type(layer_or_model).__name__} has no quantized layer; call bnb_core.quantize first")
-    groups = defaultdict(list)
+    groups: dict[tuple[str, Route | str | None], list[str]] = defaultdict(list)
     for name, subject, route in found:
         groups[subject, route].append(name or "the layer")
+    parts = _optimized_parts(layer_or_model)
+    for name, subject, outcome, _ in parts:
+        groups[subject, outcome].append(name or "the layer")
     explanation = Explanation("\n".join(_paragraph(names, *key) for key, names in groups.items()))
     explanation.routes = {name: route for name, _, route in found}
+    explanation.obstacles = {name: obstacle for name, _, _, obstacle in parts}
     return explanation
 
 
-def _paragraph(names: list[str], subject: str, route: Route | None) -> str:
+def _paragraph(names: list[str], subject: str, route: Route | str | None) -> str:
     others = f" and {len(names) - 1} more" if len(names) > 1 else ""
     return f"{names[0]}{others}: {subject}\n  {route or 'not quantized yet, or on the meta device'}"
+
+
+def _optimized_parts(model: nn.Module) -> list[tuple[str, str, str, str | None]]:
+    if not any(hasattr(vars(module).get("forward"), "is_optimized") for module in model.modules()):
+        return []
+    from .optimize.report import parts_of  # this imports the compiler
+
+    return list(parts_of(model))
 
 
 def _findings(model: nn.Module, rows: int, dtype: torch.dtype | None) -> Iterator[tuple[str, str, Route | None]]:

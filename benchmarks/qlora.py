@@ -1,0 +1,222 @@
+"""A QLoRA step with `bnb_core.optimize`, with plain peft, and with unsloth at its defaults: time and peak memory.
+
+The model is random, with the blocks of Llama 3 8B, rank 16 on all seven projections, checkpointing and AdamW8bit.
+Each variant has a process of its own, and `optimize` one for each job, since it compiles for the sizes it has seen.
+They load and warm up together, and are then timed in turns. All of them together need about 50 GB.
+"""
+
+import importlib
+import json
+import multiprocessing
+import os
+import random
+import statistics
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+
+import harness
+from unsloth_job import OFFLINE, PROJECTIONS, save_model
+
+OPTIMIZED, UNSLOTH, UPSTREAM = "optimize", "unsloth", "peft on bitsandbytes"
+PREPARED, UNGRAPHED = "optimize, float32 activations", "optimize, cuda_graphs=False"
+OURS = OPTIMIZED, PREPARED, UNGRAPHED
+# Sequences and their length. With None, each step has another length between `LENGTHS`.
+JOBS = {"512": (1, 512), "2048": (1, 2048), "4 × 2048": (4, 2048), "varying": (2, None)}
+VARIANTS = {OPTIMIZED: JOBS, UNSLOTH: JOBS, UPSTREAM: JOBS, PREPARED: ["2048"], UNGRAPHED: ["512"]}
+LENGTHS, WARM_UP_STEPS, STEPS_IN_A_TURN = (128, 1024), 4, 3
+
+
+class Trainer:
+    """What one worker holds."""
+
+    def __init__(self, variant, folder):
+        self.variant = variant
+        self.model = self._unsloth(folder) if variant == UNSLOTH else self._peft(variant, folder)
+        import bitsandbytes as bnb
+
+        assert ("+bnbcore" in bnb.__version__) != (variant == UPSTREAM), f"This is bitsandbytes {bnb.__version__}"
+        self.optimizer = bnb.optim.AdamW8bit([p for p in self.model.train().parameters() if p.requires_grad], 1e-5)
+        self.lengths = random.Random(0)
+        self.tokens = torch.randint(3, 4096, (4, 2048), generator=torch.Generator().manual_seed(0)).cuda()
+
+    def _unsloth(self, folder):
+        from unsloth import FastLanguageModel
+
+        model, _ = FastLanguageModel.from_pretrained(folder, 2048, torch.bfloat16, load_in_4bit=True)
+        return FastLanguageModel.get_peft_model(model, 16, PROJECTIONS)
+
+    def _peft(self, variant, folder):
+        from peft import LoraConfig, get_peft_model, prepare_model_for_kbit_training
+        from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+        nf4 = BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=torch.bfloat16,
+        )  # fmt: skip
+        model = AutoModelForCausalLM.from_pretrained(folder, quantization_config=nf4, dtype="bfloat16", device_map=0)
+        if variant == PREPARED:
+            model = prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model = get_peft_model(model, LoraConfig(r=16, lora_alpha=16, target_modules=PROJECTIONS))
+        if variant in OURS:
+            import bnb_core
+
+            bnb_core.optimize(model, cuda_graphs=variant != UNGRAPHED)
+        return model
+
+    def step(self, job):
+        rows, length = JOBS[job]
+        tokens = self.tokens[:rows, : length or self.lengths.randint(*LENGTHS)].clone()
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = self.model(input_ids=tokens, labels=tokens).loss
+        loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss.detach()
+
+
+def start(variant, place, upstream):
+    global trainer
+    # Nothing is compiled yet. unsloth writes to the working folder, and greets on the standard output.
+    os.chdir(own := tempfile.mkdtemp(dir=place))
+    os.environ.update(OFFLINE, TORCHINDUCTOR_CACHE_DIR=f"{own}/inductor", TRITON_CACHE_DIR=f"{own}/triton")
+    sys.stdout = sys.stderr
+    if variant == UPSTREAM:
+        sys.path.insert(0, upstream)
+    importlib.import_module("unsloth" if variant == UNSLOTH else "peft")
+    while not Path(place, "model").exists():
+        time.sleep(0.1)
+    trainer = Trainer(variant, f"{place}/model")
+
+
+def warm_up(job):
+    """Reserved memory includes what CUDA graphs have set aside."""
+    began = time.perf_counter()
+    loss = trainer.step(job).item()
+    facts = {"first": time.perf_counter() - began, "loss": loss}
+    trainer.step(job)  # another length compiles again
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    for _ in range(WARM_UP_STEPS):
+        trainer.step(job)
+    facts |= {"allocated": torch.cuda.max_memory_allocated(), "reserved": torch.cuda.max_memory_reserved()}
+    torch.cuda.empty_cache()
+    print(trainer.variant, job, facts)
+    if trainer.variant in OURS:
+        import bnb_core
+
+        explanation = bnb_core.explain(trainer.model)
+        assert not any(explanation.obstacles.values()), explanation
+    return facts
+
+
+def milliseconds(job):
+    """The mean of a few steps, after one that is not counted."""
+    trainer.step(job)
+    torch.cuda.synchronize()
+    began = time.perf_counter()
+    for _ in range(STEPS_IN_A_TURN):
+        trainer.step(job)
+    torch.cuda.synchronize()
+    return (time.perf_counter() - began) * 1e3 / STEPS_IN_A_TURN
+
+
+def profile(job):
+    from torch.profiler import ProfilerActivity
+
+    with torch.profiler.profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as profiler:
+        trainer.step(job)
+        torch.cuda.synchronize()
+    events = profiler.key_averages()
+    return "\n".join(
+        events.table(order, 45, max_name_column_width=90) for order in ("self_device_time_total", "self_cpu_time_total")
+    )
+
+
+def report(facts):
+    baseline = facts.get(UNSLOTH, next(iter(facts.values())))
+    columns = {
+        "Step, ms": lambda each, job: f"{each[job]['time']:.1f} ({baseline[job]['time'] / each[job]['time']:.2f}×)",
+        "Peak allocated, MiB": lambda each, job: f"{each[job]['allocated'] / 2**20:.0f}",
+        "Peak reserved, MiB": lambda each, job: f"{each[job]['reserved'] / 2**20:.0f}",
+        "First step, s": lambda each, job: f"{each[job]['first']:.1f}",
+        "First loss": lambda each, job: f"{each[job]['loss']:.4f}",
+    }
+    for title, cell in columns.items():
+        rows = ([name, *(cell(each, job) if job in each else "" for job in JOBS)] for name, each in facts.items())
+        harness.print_table([title, *JOBS], rows)
+
+
+def plot(facts, path):
+    import matplotlib.pyplot as plt
+
+    figure, axes = plt.subplots(figsize=(7, 3.2), layout="constrained")
+    jobs = {job: rows * length for job, (rows, length) in JOBS.items() if length}
+    names = {UPSTREAM: UPSTREAM, UNSLOTH: UNSLOTH, OPTIMIZED: "peft with bnb_core.optimize"}
+    for index, (variant, color) in enumerate(zip(names, ("#b0b0b0", "#707070", "#1f77b4"), strict=True)):
+        speeds = [tokens / facts[variant][job]["time"] for job, tokens in jobs.items()]
+        places = [at + (index - 1) * 0.27 for at in range(len(jobs))]
+        axes.bar_label(axes.bar(places, speeds, 0.25, label=names[variant], color=color), fmt="%.0f")
+    axes.set(xticks=range(len(jobs)), xticklabels=jobs, xlabel="Tokens in a step", ylabel="Thousand tokens a second")
+    axes.legend(frameon=False)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110)
+
+
+def main():
+    parser = harness.parser(__doc__)
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=[*VARIANTS])
+    parser.add_argument("--layers", type=int, default=8)
+    parser.add_argument("--vocabulary", type=int, default=128256)
+    parser.add_argument("--seconds", type=float, default=60, help="how long to go on taking turns")
+    parser.add_argument("--wait-for", metavar="FILE", type=Path, help="after compiling, time once this file exists")
+    parser.add_argument("--profile", nargs="*", choices=JOBS, default=[], help="profile the first variant's step")
+    parser.add_argument("--plot", metavar="FILE", help="draw the speeds there")
+    options = parser.parse_args()
+    variants = [each for each in options.variants if each != UPSTREAM or options.upstream]
+    upstream = options.upstream and os.path.abspath(options.upstream)
+    with ExitStack() as stack:
+        place, context = stack.enter_context(tempfile.TemporaryDirectory()), multiprocessing.get_context("spawn")
+        workers, started = {}, []
+        for each in variants:
+            for job in VARIANTS[each]:
+                if each in OURS or job == "512":
+                    worker = stack.enter_context(ProcessPoolExecutor(1, context))
+                    started.append(worker.submit(start, each, place, upstream))
+                workers[each, job] = worker
+        try:
+            save_model(f"{place}/saving", options.layers, options.vocabulary)
+            os.rename(f"{place}/saving", f"{place}/model")
+        finally:
+            os.makedirs(f"{place}/model", exist_ok=True)  # or else the workers would wait for ever
+        warmed = {(each, job): worker.submit(warm_up, job) for (each, job), worker in workers.items()}
+        for future in started:
+            future.result()
+        facts = {each: {job: warmed[each, job].result() for job in VARIANTS[each]} for each in variants}
+        while options.wait_for and not options.wait_for.exists():
+            time.sleep(0.1)
+        for job in JOBS:
+            times = {each: [] for each in variants if job in VARIANTS[each]}
+            end = time.monotonic() + options.seconds / len(JOBS)
+            while time.monotonic() < end:
+                for each, taken in times.items():
+                    taken.append(workers[each, job].submit(milliseconds, job).result())
+            for each, taken in times.items():
+                facts[each][job] |= {"time": statistics.median(taken), "turns": len(taken)}
+        print(json.dumps(facts), file=sys.stderr)
+        print(f"{harness.card()}, {options.layers} blocks, {options.vocabulary} words. Times are medians.\n")
+        report(facts)
+        for job in options.profile:
+            print(job, workers[variants[0], job].submit(profile, job).result(), sep="\n", flush=True)
+    if options.plot:
+        plot(facts, options.plot)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,58 @@
+"""What `optimize` does for each part of a model, for `explain`."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from . import adapters, loss
+from .blocks import family_of, find_blocks
+
+
+class Part(NamedTuple):
+    name: str
+    subject: str
+    outcome: str
+    obstacle: str | None
+
+
+def parts_of(model: nn.Module) -> Iterator[Part]:
+    names = {module: name for name, module in model.named_modules()}
+    module: Any
+    for module, name in names.items():
+        if adapters.is_adapter(module):
+            is_half = getattr(module.base_layer, "compute_dtype", None) is torch.float16
+            gain = "fused with its layer" + (", under float16 autocast only" if is_half else "")
+            yield _part(name, "adapter", gain, "not fused", adapters.obstacle(module))
+    for _, block in find_blocks(model):
+        yield _block(names[block], block)
+    for module in names:
+        if (head := loss.head_of(module)) in names:
+            assert head is not None
+            if not isinstance(module.loss_function, loss.CausalLoss):
+                yield _part(names[head], "loss", "", "as before", "it is not the loss of a causal language model")
+            else:
+                gain, rest = (
+                    "the head and the loss run in chunks",
+                    "the logits are computed whole, and scored in chunks",
+                )
+                yield _part(names[head], "loss", gain, rest, loss.head_obstacle(module))
+
+
+def _block(name: str, block: nn.Module) -> Part:
+    subject, family = f"{type(block).__name__} in training", family_of(block)
+    if family is None:
+        return _part(name, subject, "", "not compiled", "something else has replaced its forward, or it is new")
+    gain = f"compiled, in {family.graphs} graph(s) for all" if family.graphs else "compiled at its first call"
+    if family.replays.count:
+        gain += f"; {family.replays.count} passes were replayed as CUDA graphs"
+    if family.replays.obstacle:
+        gain += f"; no CUDA graph, since {family.replays.obstacle}"
+    if family.failure and family.graphs:
+        return _part(name, subject, "", f"{gain}, but for new kinds of call", family.failure)
+    return _part(name, subject, gain, "not compiled", family.obstacle(block) or family.failure or family.last_obstacle)
+
+
+def _part(name: str, subject: str, gain: str, otherwise: str, obstacle: str | None) -> Part:
+    return Part(name, subject, f"{otherwise}: {obstacle}" if obstacle else gain, obstacle)

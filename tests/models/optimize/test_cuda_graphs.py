@@ -1,0 +1,99 @@
+"""Blocks that are replayed as CUDA graphs, against plain peft."""
+
+import copy
+
+import pytest
+import torch
+
+import bnb_core
+from bnb_core.models.optimize.blocks import family_of
+from bnb_core.models.optimize.cuda_graphs import PATIENCE
+from models.optimize.families import adapted, assert_same_step, batch, checkpointed, loss_of, obstacles, pair, step
+
+pytestmark = [pytest.mark.torch_since("2.8"), pytest.mark.gpu, pytest.mark.usefixtures("gpu")]
+LAYERS, TOLERANCE = 3, 5e-2
+
+
+def models(**options):
+    return pair(adapted("llama", "cuda", torch.bfloat16, LAYERS, **options), "inductor")
+
+
+def replayed(model):
+    return sum(family.replays.count for family in set(map(family_of, model.modules())) if family)
+
+
+def fresh(length=32):
+    tokens = torch.randint(3, 200, (2, length), generator=torch.Generator().manual_seed(next(_seeds))).cuda()
+    return {"input_ids": tokens, "labels": tokens}
+
+
+_seeds = iter(range(10**6))
+
+
+def test_replays_follow_new_inputs_and_weights_and_overwrite_nothing():
+    plain, fast = map(checkpointed, models())
+    first = fresh()
+    for _ in range(PATIENCE + 1):
+        assert_same_step(plain, fast, fresh(), tolerance=TOLERANCE)
+    assert replayed(fast) == 2 * LAYERS, bnb_core.explain(fast)
+    assert "replayed as CUDA graphs" in bnb_core.explain(fast)
+
+    held = step(fast, first)
+    copies = copy.deepcopy(held)
+    step(fast, fresh())
+    torch.testing.assert_close(held, copies, rtol=0, atol=0)
+
+    def accumulated(model, inputs):
+        """One backward is finished, and two forwards wait for theirs."""
+        loss_of(model, first).backward()
+        return loss_of(model, inputs) - 0.3 * loss_of(model, first)
+
+    assert_same_step(plain, fast, fresh(), accumulated, TOLERANCE)
+
+    for model in plain, fast:
+        for name, parameter in model.named_parameters():
+            if "lora_B" in name:
+                parameter.data.mul_(3)
+            elif "lora_A" in name:
+                parameter.data = parameter.data.flip(1)  # at another address
+    before = replayed(fast)
+    for _ in range(PATIENCE + 1):
+        assert_same_step(plain, fast, fresh(), tolerance=TOLERANCE)
+    assert replayed(fast) > before
+
+    before = replayed(fast)
+    side = torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        assert_same_step(plain, fast, fresh(), tolerance=TOLERANCE)
+    assert replayed(fast) == before
+
+
+def test_only_sizes_that_last_are_replayed():
+    plain, fast = map(checkpointed, models())
+    for length in 20, 31, 20, 31, 20, 31, 20:
+        assert_same_step(plain, fast, fresh(length), tolerance=TOLERANCE)
+    assert not replayed(fast)
+    for length in 40, 24, 40:
+        before = replayed(fast)
+        for _ in range(PATIENCE + 1):
+            assert_same_step(plain, fast, fresh(length), tolerance=TOLERANCE)
+        assert replayed(fast) == before + 2 * LAYERS, bnb_core.explain(fast)
+        torch.cuda.empty_cache()
+
+
+def test_without_checkpoints_and_with_padding():
+    plain, fast = models()
+    for length in range(20, 22 + PATIENCE):
+        inputs = fresh()
+        inputs["attention_mask"] = (torch.arange(32, device="cuda") < torch.tensor([[32], [length]]).cuda()).long()
+        assert_same_step(plain, fast, inputs, tolerance=TOLERANCE)
+    assert obstacles(fast) == {}
+
+
+def test_dropout_is_not_replayed():
+    plain, fast = map(checkpointed, pair(adapted("llama", "cuda", layers=1, lora_dropout=0.3), "inductor"))
+    for _ in range(PATIENCE + 1):
+        assert_same_step(plain, fast, batch("llama", "cuda"), tolerance=2e-3)
+    assert not replayed(fast)
+    assert "no CUDA graph, since" in bnb_core.explain(fast)
