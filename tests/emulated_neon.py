@@ -70,9 +70,19 @@ def _word(kind, value):
     return (ctypes.cast(value, kind).value or 0 if kind is ctypes.c_void_p else int(value)) % 2**64
 
 
+def _on_one_thread():
+    """Arm code cannot call this machine's torch, so a backend made meanwhile gets no parallel loop."""
+    return mock.patch.object(kernels, "parallel_functions", return_value=dict.fromkeys(kernels.parallel_functions(), 0))
+
+
+class EmulatedBackend(CpuBackend):
+    def with_kernel(self, kernel):
+        with _on_one_thread():
+            return super().with_kernel(kernel)
+
+
 @functools.cache
 def neon_backend():
-    """It has one thread, since Arm code cannot call this machine's torch."""
     selection = Selection("it is emulated", "neon", ("neon",), library=Library(build_library(PLATFORMS["linux-arm64"])))
-    with mock.patch.object(kernels, "parallel_functions", return_value=dict.fromkeys(kernels.parallel_functions(), 0)):
-        return CpuBackend(selection, "neon")
+    with _on_one_thread():
+        return EmulatedBackend(selection, "neon")
