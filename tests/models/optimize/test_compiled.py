@@ -115,9 +115,16 @@ def test_a_cache_that_is_asked_for_is_filled():
     assert {*obstacles(fast).values()} == {"it was passed a DynamicCache; pass use_cache=False"}
 
 
-def test_without_a_compiler_the_blocks_run_as_before(monkeypatch):
-    monkeypatch.setattr("torch._inductor.config.cpp.cxx", ("/no/such/compiler",))
-    monkeypatch.setattr("torch._inductor.config.force_disable_caches", True)
+@pytest.fixture
+def no_compiler():
+    """monkeypatch cannot undo a change to torch's settings."""
+    from torch._inductor import config
+
+    with config.patch({"cpp.cxx": ("/no/such/compiler",), "force_disable_caches": True}):
+        yield
+
+
+def test_without_a_compiler_the_blocks_run_as_before(no_compiler):
     plain, fast = pair(adapted(layers=1, target_modules=["v_proj"]), "inductor")
     for _ in range(2):
         assert_same_step(plain, fast)
