@@ -144,7 +144,7 @@ def test_failed_launch_names_the_kernel(install, mock_driver):
         pytest.param("cuModuleLoadData", 200, PluginError, "reinstall the plugin: pip install", id="invalid-image"),
         pytest.param("cuModuleLoadData", 222, PluginError, "driver to one for CUDA 12.8", id="ptx-too-new"),
         pytest.param("cuModuleLoadData", 700, PluginError, "earlier CUDA error", id="broken-context"),
-        pytest.param("cuModuleLoadData", 2, torch.cuda.OutOfMemoryError, "empty_cache", id="out-of-memory"),
+        pytest.param("cuModuleLoadData", 2, torch.cuda.OutOfMemoryError, "Free some", id="out-of-memory"),
         pytest.param("cuModuleGetFunction", 500, PluginError, "reinstall the plugin", id="no-such-kernel"),
     ],
 )
@@ -155,5 +155,16 @@ def test_refused_module_gives_cause_and_fix_and_can_be_retried(install, mock_dri
         launch()
     assert mock_driver.contexts == []
     mock_driver.refusals.clear()
+    launch()
+    assert len(mock_driver.launches) == 1
+
+
+@pytest.mark.parametrize("call", ["cuModuleLoadData", "cuModuleGetFunction", "cuLaunchKernelEx"])
+def test_torchs_cache_is_given_back_when_the_driver_runs_short(install, mock_driver, monkeypatch, call):
+    install("12.8")
+    mock_driver.refusals[call] = 2
+    with pytest.raises(torch.cuda.OutOfMemoryError, match="CUDA out of memory"):
+        launch()
+    monkeypatch.setattr(torch.cuda, "empty_cache", mock_driver.refusals.clear)
     launch()
     assert len(mock_driver.launches) == 1

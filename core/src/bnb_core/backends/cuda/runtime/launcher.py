@@ -18,6 +18,7 @@ from ....formats.sizes import ceil_div
 from ....plugins.cuda import driver
 from ....plugins.cuda.table import Kernel
 from ....plugins.cuda.table.spec import check_names
+from .memory import OUT_OF_MEMORY, reclaiming
 
 Grid = tuple[int, int, int]
 # A pointer is an integer, 0 for none. An array, a struct or a tensor map is bytes.
@@ -204,6 +205,15 @@ class Launcher:
                 return
             # Nothing was launched. The usual cause is a thread that has no context yet.
             self._device.adopt_thread()
+        try:
+            # A kernel's first launch may allocate, for its threads' stacks.
+            reclaiming(self._launch_in_context, buffer, arguments)
+        except driver.DriverError as error:
+            if error.status != OUT_OF_MEMORY:
+                raise
+            raise torch.cuda.OutOfMemoryError(f"CUDA out of memory. {error}") from error
+
+    def _launch_in_context(self, buffer: object, arguments: object) -> None:
         with self._device.current():
             status = self._launch(buffer, self._function, arguments, None)
         if status:

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from ....plugins.cuda import driver
+from .memory import OUT_OF_MEMORY, reclaiming
 
 _ATTACH_GLOBAL = 1  # CUmemAttach_flags
 _CONCURRENT_MANAGED_ACCESS = 89  # CUdevice_attribute
 _HOST = -1  # CU_DEVICE_CPU
-_OUT_OF_MEMORY = 2  # CUresult
 
 # Paging needs the driver but no kernels, so it works without a plugin.
 _device = functools.cache(driver.Device)
@@ -46,9 +46,9 @@ class _Allocation:
             )
         try:
             with device.current():
-                driver.call("cuMemAllocManaged", byref(address), c_size_t(size), _ATTACH_GLOBAL)
+                reclaiming(driver.call, "cuMemAllocManaged", byref(address), c_size_t(size), _ATTACH_GLOBAL)
         except driver.DriverError as error:
-            if error.status != _OUT_OF_MEMORY:
+            if error.status != OUT_OF_MEMORY:
                 raise
             # Callers that retry with a smaller batch look for this class and these words.
             raise torch.cuda.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size} paged bytes") from error
