@@ -15,6 +15,7 @@ if torch.__version__ < "2.6":
 
 def pytest_addoption(parser):
     parser.addoption("--all-cpu-kernels", action="store_true", help="run the slow tests of the CPU plugin too")
+    parser.addoption("--whole-gpu", action="store_true", help="run the tests that take all of a GPU's memory too")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -27,6 +28,8 @@ def pytest_runtest_setup(item):
         pytest.skip(f"needs torch {mark.args[0]}")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
+    if item.get_closest_marker("whole_gpu") and not item.config.getoption("--whole-gpu"):
+        pytest.skip("takes all of the GPU's memory; pass --whole-gpu")
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,9 @@ import torch
 
 from bnb_build.install import fitting
 from bnb_core.__main__ import main
-from bnb_core.cli.doctor import trial
+from bnb_core.backends import Backend, using
+from bnb_core.cli import timing
+from bnb_core.cli.doctor import bench, trial
 from bnb_core.cli.doctor.machine import Card, Driver
 
 
@@ -129,7 +131,7 @@ def test_one_unserved_gpu_among_several_fails(doctor, install, mock_driver, monk
     install("12.8")
     mock_driver.capabilities = [90, 61]
     monkeypatch.setattr(torch.version, "cuda", "12.8")
-    monkeypatch.setattr(trial, "trial", lambda device: None)
+    monkeypatch.setattr(trial, "examine", lambda device: {"operations": [], "failure": None})
     status, findings, _ = doctor()
     assert [(gpu["arch"], gpu["selected"], gpu["trial"]) for gpu in findings["gpus"]] == [
         ("sm_90", "cu128", "passed"),
@@ -140,9 +142,54 @@ def test_one_unserved_gpu_among_several_fails(doctor, install, mock_driver, monk
 
 def test_wrong_result_fails_the_trial(doctor, mock_driver, monkeypatch):
     mock_driver.capabilities = []
-    monkeypatch.setattr(trial, "_round_trip", torch.zeros_like)
-    status, findings, _ = doctor()
+    monkeypatch.setattr(Backend, "dequantize_4bit", lambda self, weight, out: out.zero_())
+    status, findings, text = doctor()
     assert (status, findings["trial"]) == (1, "failed")
+    assert "the reference does not restore its input" in text
+
+
+def test_a_wrong_kernel_is_named(doctor, mock_driver):
+    class Broken(Backend):
+        name, families = "broken", frozenset({"gathers", "idle"})
+
+        def variants(self, used):
+            self.used = used
+            return {"": self}
+
+        def gather_int8(self, rows, weight, out):
+            self.used.add("gathers")
+            super().gather_int8(rows, weight, out)
+            out[-1, -1] += out.dtype is torch.float16
+
+    mock_driver.capabilities = []
+    with using(Broken(), "cpu"):
+        status, findings, text = doctor()
+    assert (status, findings["cpu"]["evidence"]["not_run"]) == (1, ["idle"])
+    assert "embedding rows (float16) by gathers differs from the reference" in findings["problem"]
+    assert "BNB_CORE_BACKEND=reference" in findings["problem"]
+    assert text.count("FAILED") == text.count("1 of 3 FAILED") == 1
+
+
+def test_bench_prints_a_table(doctor, mock_driver, monkeypatch):
+    mock_driver.capabilities = []
+    monkeypatch.setitem(bench.SHAPES, "cpu", [(64, 128)])
+    monkeypatch.setattr(timing, "_MOST_COPIES", 2)
+    status, findings, text = doctor("--bench")
+    rows = findings["cpu"]["bench"]["rows"]
+    assert (status, [row["m"] for row in rows]) == (0, [1, 16, 64])
+    assert all(row[each] > 0 for row in rows for each in ("dense", "nf4", "int8"))
+    assert text.count("|     64x128 |") == 3
+    with pytest.raises(SystemExit, match="2"):
+        doctor("--bench --arch sm_90")
+
+
+def test_a_gpu_of_another_maker_gets_the_trials(doctor, mock_driver, monkeypatch):
+    mock_driver.capabilities = []
+    monkeypatch.setattr(torch.xpu, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.xpu, "get_device_name", lambda index: "Arc")
+    status, findings, text = doctor()  # but this torch cannot make a tensor there
+    assert (status, [(gpu["name"], gpu["trial"]) for gpu in findings["other_gpus"]]) == (1, [("Arc", "failed")])
+    assert "A trial on xpu:0 failed" in text
 
 
 def test_broken_torch_is_diagnosed(tmp_path):

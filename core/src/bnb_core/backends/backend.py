@@ -154,6 +154,15 @@ class Backend:
     def prefetch(self, tensors: Sequence[Tensor], to_cpu: bool = False) -> None:
         """Start moving paged tensors to their device, or to the host. It is only a hint."""
 
+    # For the doctor
+
+    # The names of its kernels, or of their families. The doctor says which of them its trials ran.
+    families: frozenset[str] = frozenset()
+
+    def variants(self, used: set[str]) -> dict[str, "Backend"]:
+        """Backends, by name, that together reach all `families` with small operands. They add those to `used`."""
+        return {"": self}
+
     # For `bnb_core.explain`. None of these computes anything.
 
     def route_matmul4(self, x: Tensor, weight: Weight4, *, starts: Tensor | None = None) -> Route:

@@ -45,10 +45,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     job_options.add_evaluate(commands.add_parser("evaluate", help="measure what quantizing has cost a model"))
     doctor = commands.add_parser(
         "doctor",
-        help="show which plugin serves each GPU, and run a kernel",
-        epilog="Exits 1 when a GPU has no usable plugin, a pin cannot be met, or torch or the trial fails.",
+        help="show which plugin serves each GPU, and check every family of kernels",
+        epilog="Exits 1 when a GPU has no usable plugin, a pin cannot be met, or torch or a trial fails.",
     )
     doctor.add_argument("--json", action="store_true", help="print the findings as JSON")
+    doctor.add_argument("--bench", action="store_true", help="also time the products against 16-bit ones")
     other = doctor.add_argument_group("to answer for another machine")
     other.add_argument("--torch-cuda", type=_toolkit, metavar="12.4", help="torch.version.cuda")
     other.add_argument("--arch", type=_capability, metavar="sm_90", help="the GPU's compute capability")
@@ -56,6 +57,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     args = parser.parse_args(arguments)
     if args.command != "doctor":
         return failures.run(lambda: _job(args), args.traceback)
-    findings = diagnose(args.torch_cuda, args.arch, args.driver)
+    if args.bench and (args.torch_cuda or args.arch or args.driver):
+        doctor.error("--bench times this machine, so leave out --torch-cuda, --arch and --driver")
+    findings = diagnose(args.torch_cuda, args.arch, args.driver, args.bench)
     print(json.dumps(findings, indent=2) if args.json else render(findings))
     return 0 if findings["ok"] else 1

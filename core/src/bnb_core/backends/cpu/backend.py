@@ -14,6 +14,7 @@ from ...formats.weight4 import Epilogue, Form4, Weight4
 from ...formats.weight8 import Weight8
 from ...plugins import Cause, PluginError, PluginWarning
 from ...plugins.cpu.selection import NAME, Selection, select
+from ...plugins.cpu.table import KERNELS
 from ..backend import Backend, Int8Product, Product, Route
 from . import gemm, structs
 from .int8 import Int8, weight8
@@ -46,11 +47,14 @@ class CpuBackend(Backend):
 
     name = "cpu"
     plugin = NAME
+    families = frozenset(KERNELS) - {"plan_matmul4"}  # which computes nothing
 
-    def __init__(self, selection: Selection, level: str, kernel: str | None = None) -> None:
+    def __init__(
+        self, selection: Selection, level: str, kernel: str | None = None, used: set[str] | None = None
+    ) -> None:
         assert selection.library is not None
         self.level, self._selection, self._kernel = level, selection, kernel
-        self._kernels = Kernels(selection.library, level)
+        self._kernels = Kernels(selection.library, level, used)
         self._int8 = Int8(self._kernels)
         self._most_int8_tokens = gemm.most_int8_tokens(level)
 
@@ -59,6 +63,9 @@ class CpuBackend(Backend):
         if kernel not in _FEW_TOKENS:
             raise ValueError(f"There is no kernel {kernel!r}; choose one of {', '.join(_FEW_TOKENS)}")
         return CpuBackend(self._selection, self.level, kernel)
+
+    def variants(self, used: set[str]) -> dict[str, Backend]:
+        return {each or "": CpuBackend(self._selection, self.level, each, used) for each in (None, *_FEW_TOKENS)}
 
     def quantize_4bit(self, x: Tensor, form: Form4) -> Weight4:
         count, blocksize = x.numel(), int(form.blocksize)

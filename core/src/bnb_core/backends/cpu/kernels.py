@@ -49,10 +49,11 @@ class _Team(threading.local):
 
 
 class Kernels:
-    """The kernels of one level."""
+    """The kernels of one level. `used` collects the names of those that run."""
 
-    def __init__(self, library: ctypes.CDLL, level: str) -> None:
+    def __init__(self, library: ctypes.CDLL, level: str, used: set[str] | None = None) -> None:
         self.level = level
+        self._used = used
         self._team = _Team()
         self._functions = {name: library[f"bnb_{name}_{level}"] for name in KERNELS}
         for name, function in self._functions.items():
@@ -66,9 +67,11 @@ class Kernels:
         """
         if list(names) != (wanted := [param.name for param in KERNELS[name][1:]]):
             raise TypeError(f"The parameters of {name} are {wanted}, not {list(names)}")
-        function, team = self._functions[name], self._team
+        function, team, used = self._functions[name], self._team, self._used
 
         def call(*values: Any) -> bool:
+            if used is not None:
+                used.add(name)
             threads = 1 if _is_forked else get_num_threads()
             if team.current[0] != threads:
                 team.arrange(threads, 0)

@@ -62,7 +62,7 @@ class CudaBackend(DriverOnly):
 
     def __init__(self, gpu: Gpu, forced: Forced = None) -> None:
         self.gpu = gpu
-        self.plugin = gpu.plugin.name
+        self.plugin, self.families = gpu.plugin.name, gpu.families
         self.matmul4 = Matmul4Launcher(gpu, forced)
         self.int8 = Int8Launcher(gpu)
 
@@ -93,6 +93,13 @@ class CudaBackend(DriverOnly):
     def with_plan(self, plan: Plan) -> "CudaBackend":
         """Runs every 4-bit product by one of `matmul4.plan.candidates`. A product that it does not fit raises."""
         return CudaBackend(self.gpu, plan)
+
+    def variants(self, used: set[str]) -> dict[str, Backend]:
+        whole = CudaBackend(self.gpu.recording(used))
+        # With so few multiprocessors, small operands reach the kernels that large ones get.
+        small = whole.limited(multiprocessors=2)
+        routes = {f"{route} route": small.with_route(route) for route in ("portable", "general", "gemm")}
+        return {"": whole, "2 multiprocessors": small, **routes}
 
     def new_empty(self, like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return allocator(self.gpu.index, dtype, *shape)(like)

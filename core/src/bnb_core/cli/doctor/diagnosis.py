@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import platform
 from typing import Any
 
 from ..._version import __version__
@@ -15,9 +16,9 @@ Findings = dict[str, Any]
 
 
 def diagnose(
-    torch_cuda: str | None = None, capability: int | None = None, driver: CudaVersion | None = None
+    torch_cuda: str | None = None, capability: int | None = None, driver: CudaVersion | None = None, bench: bool = False
 ) -> Findings:
-    """Examine this machine. With any argument, answer for one that differs in that way, and run nothing."""
+    """Examine this machine. With a version or a capability, answer for one that differs so, and run nothing."""
     supposed = bool(torch_cuda or capability or driver)
     torch = Torch(cuda=torch_cuda) if torch_cuda else probe_torch()
     found = Driver() if capability and driver else probe_driver()
@@ -30,10 +31,11 @@ def diagnose(
     for index, card in enumerate(cards):
         verdict = _verdict(select(torch.cuda, card.capability, driver))
         if verdict["selected"] and torch.cuda and not (supposed or torch.error):
-            verdict |= _trial(f"cuda:{index}")
+            verdict |= _trial(f"cuda:{index}", bench)
         gpus.append({"name": card.name, "arch": card.capability and f"sm_{card.capability}", **verdict})
 
-    cpu = None if supposed else _cpu(can_run=not torch.error)
+    others = [] if supposed else [_other_gpu(device, name, bench) for device, name in torch.other_gpus]
+    cpu = None if supposed else _cpu(not torch.error, bench and not any(gpu["trial"] for gpu in (*gpus, *others)))
     if gpus:
         # With several GPUs, the summary is that of the first one in trouble.
         summary = next((gpu for gpu in gpus if gpu["problem"]), gpus[0])
@@ -45,7 +47,7 @@ def diagnose(
         summary["trial"] = cpu and cpu["trial"]
     if cpu and cpu["problem"] and not summary["problem"]:
         summary = summary | {"problem": cpu["problem"], "fix": cpu["fix"]}
-    problem = summary["problem"]
+    problem = summary["problem"] or next((gpu["problem"] for gpu in others if gpu["problem"]), None)
     if torch.error:
         problem = f"torch cannot be imported ({torch.error}). Reinstall it. {problem or ''}".strip()
     return {
@@ -58,15 +60,21 @@ def diagnose(
         "driver": {"cuda": driver and dotted(driver), "error": None if supposed else found.error},
         "cpu": cpu,
         "gpus": gpus,
+        "other_gpus": others,
+        "system": platform.platform(terse=True) + f", Python {platform.python_version()}",
     }
 
 
-def _cpu(can_run: bool) -> Findings:
+def _other_gpu(device: str, name: str, bench: bool) -> Findings:
+    return {"device": device, "name": name, "problem": None} | _trial(device, bench)
+
+
+def _cpu(can_run: bool, bench: bool) -> Findings:
     selection = cpu_selection.select()
     found = {name: getattr(selection, name) for name in ("level", "levels", "reason", "cause", "fix")}
     if selection.is_broken:
         return found | {"problem": selection.problem, "trial": None}
-    return found | {"problem": None, "trial": None} | (_trial("cpu") if can_run else {})
+    return found | {"problem": None, "trial": None} | (_trial("cpu", bench) if can_run else {})
 
 
 def _verdict(selection: Selection) -> Findings:
@@ -83,9 +91,18 @@ def _verdict(selection: Selection) -> Findings:
     }
 
 
-def _trial(device: str) -> Findings:
-    from .trial import trial  # needs torch
+def _trial(device: str, bench: bool) -> Findings:
+    from . import bench as timed  # these need torch
+    from .trial import examine
 
-    if failure := trial(device):
-        return {"trial": "failed", "problem": f"Quantizing on {device} failed: {failure}"}
-    return {"trial": "passed"}
+    evidence = examine(device)
+    if evidence["failure"]:
+        advice = "Please report this. Until it is fixed, BNB_CORE_BACKEND=reference runs plain PyTorch instead."
+        problem = f"A trial on {device} failed: {evidence['failure']}."
+        is_kernel = evidence["backend"] not in (None, "reference")
+        return {"trial": "failed", "evidence": evidence, "problem": f"{problem} {advice}" if is_kernel else problem}
+    found = {"trial": "passed", "evidence": evidence}
+    try:
+        return found | {"bench": timed.bench(device)} if bench else found
+    except Exception as error:
+        return found | {"problem": f"Timing on {device} failed: {type(error).__name__}: {error}"}

@@ -12,11 +12,12 @@ from ...plugins.cuda.versions import CudaVersion
 
 @dataclass(frozen=True)
 class Torch:
-    """`error` says why torch cannot be imported."""
+    """`error` says why torch cannot be imported. `other_gpus` has the device and the name of each of AMD or Intel."""
 
     version: str | None = None
     cuda: str | None = None
     error: str | None = None
+    other_gpus: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,13 @@ def probe_torch() -> Torch:
     try:
         import torch
 
-        return Torch(str(torch.__version__), torch.version.cuda)
+        kinds = {"cuda": torch.cuda, "xpu": torch.xpu} if torch.version.hip else {"xpu": torch.xpu}
+        others = tuple(
+            (f"{kind}:{index}", module.get_device_name(index))
+            for kind, module in kinds.items()
+            for index in range(module.device_count())
+        )
+        return Torch(str(torch.__version__), torch.version.cuda, other_gpus=others)
     except Exception as error:
         build = {}
         # Its version file can still say which plugin it would need.

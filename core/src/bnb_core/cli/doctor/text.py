@@ -8,12 +8,18 @@ from .diagnosis import Findings
 
 def render(findings: Findings) -> str:
     rows = "\n".join(f"{label:<10}{value}" for label, value in _rows(findings))
-    return f"{rows}\n\n{_conclusion(findings)}"
+    devices = [
+        ("CPU", findings["cpu"] or {}),
+        *((gpu["name"], gpu) for gpu in findings["gpus"] + findings["other_gpus"]),
+    ]
+    tables = ["\n".join(_speeds(name, device["bench"])) for name, device in devices if "bench" in device]
+    return "\n\n".join([rows, *tables, _conclusion(findings)])
 
 
 def _rows(findings: Findings) -> Iterator[tuple[str, str]]:
     torch, driver = findings["torch"], findings["driver"]
     yield "bnb-core", findings["core"]
+    yield "system", findings["system"]
     build = f"built for CUDA {torch['cuda']}" if torch["cuda"] else torch["version"] and "built without CUDA"
     yield "torch", ", ".join(filter(None, [torch["version"], build, torch["error"] and "cannot be imported"]))
     supports = f"supports CUDA {driver['cuda']}" if driver["cuda"] else "none found"
@@ -23,12 +29,15 @@ def _rows(findings: Findings) -> Iterator[tuple[str, str]]:
     if cpu := findings["cpu"]:
         yield "CPU", f"{cpu['level']} kernels" if cpu["level"] else "no kernels"
         yield "  bnb-cpu", f"{'selected' if cpu['level'] else 'skipped'}: {cpu['reason']}"
-        yield from _trial_rows(cpu, "its kernels" if cpu["level"] else "the reference")
+        yield from _trial_rows(cpu)
     for index, gpu in enumerate(findings["gpus"]):
         yield f"GPU {index}", f"{gpu['name']}, {gpu['arch'] or 'any architecture'}"
         yield from _verdict_rows(gpu)
-        yield from _trial_rows(gpu, f"{gpu['selected']}'s kernels")
-    if not findings["gpus"]:
+        yield from _trial_rows(gpu)
+    for gpu in findings["other_gpus"]:
+        yield gpu["device"], gpu["name"]
+        yield from _trial_rows(gpu)
+    if not findings["gpus"] + findings["other_gpus"]:
         yield "GPU", "none found"
         yield from _verdict_rows(findings)
 
@@ -43,9 +52,32 @@ def _verdict_rows(verdict: Findings) -> Iterator[tuple[str, str]]:
         yield "  plugins", "none installed"
 
 
-def _trial_rows(verdict: Findings, runner: str) -> Iterator[tuple[str, str]]:
-    if verdict["trial"]:
-        yield "  trial", f"{verdict['trial']}: NF4 quantized and dequantized by {runner}"
+def _trial_rows(verdict: Findings) -> Iterator[tuple[str, str]]:
+    if not verdict["trial"]:
+        return
+    evidence = verdict["evidence"]
+    if not evidence["operations"]:
+        yield "  trials", "could not start" if evidence["failure"] else "passed: the reference runs every operation"
+        return
+    yield "  trials", f"{verdict['trial']} by the backend {evidence['backend']}, against the reference on the CPU"
+    for each in evidence["operations"]:
+        state = f"{each['failed']} of {each['runs']} FAILED" if each["failed"] else f"{each['runs']} runs"
+        difference = f"within {each['difference']:.0e}" if each["difference"] else "" if each["failed"] else "exact"
+        yield "", f"{each['name']:<20}{state:<10} {difference:<14}{' '.join(each['families'])}".rstrip()
+    if evidence["not_run"]:
+        yield "  not run", " ".join(evidence["not_run"])
+
+
+def _speeds(name: str, bench: Findings) -> Iterator[str]:
+    """A Markdown table, whose columns also line up as plain text."""
+    yield f"Speed over {bench['dtype']} on {name}, by {bench['clock']} time:\n"
+    header = ["Weight".rjust(10), "Rows", f"{bench['dtype']}, us", "  NF4", " int8"]
+    lines = [header, ["-" * (len(title) - 1) + ":" for title in header]]
+    for row in bench["rows"]:
+        speeds = (f"{row['dense'] / row[each]:.2f}" for each in ("nf4", "int8"))
+        lines.append([f"{row['n']}x{row['k']}", str(row["m"]), f"{row['dense']:.1f}", *speeds])
+    for cells in lines:
+        yield f"| {' | '.join(cell.rjust(len(title)) for cell, title in zip(cells, header, strict=True))} |"
 
 
 def _on_the_cpu(cpu: Findings) -> str:
@@ -56,8 +88,14 @@ def _on_the_cpu(cpu: Findings) -> str:
 
 def _conclusion(findings: Findings) -> str:
     if findings["problem"]:
-        others = (gpu["problem"] for gpu in findings["gpus"] if gpu["problem"] not in (None, findings["problem"]))
+        others = (
+            gpu["problem"]
+            for gpu in findings["gpus"] + findings["other_gpus"]
+            if gpu["problem"] not in (None, findings["problem"])
+        )
         return "\n\n".join(dict.fromkeys([findings["problem"], *others]))
+    if findings["other_gpus"] and not findings["gpus"]:
+        return "Every GPU passed its trials."
     if not findings["gpus"]:
         later = f"\nFor a GPU, this torch would need: {findings['fix']}" if findings["fix"] else ""
         return f"There is no NVIDIA GPU, so {_on_the_cpu(findings['cpu'])}{later}"

@@ -15,6 +15,7 @@ from ....plugins.cuda.selection import FALLBACK
 from ....plugins.cuda.table import FAMILIES, KERNELS
 from .launcher import Launcher
 from .load_failure import load_failure
+from .memory import reclaiming
 
 # How the kernel table spells each floating-point type.
 TYPE_NAMES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32"}
@@ -39,6 +40,7 @@ class Gpu:
         self.has_dependent_launch = plugin.arch_for(capability) >= 90
         self._modules: dict[str, c_void_p] = {}
         self._launchers: dict[str, Launcher] = {}
+        self._used: set[str] | None = None
 
     def limited(
         self, without: Iterable[str], multiprocessors: int | None, shared_bytes: int | None, dependent_launch: bool
@@ -55,8 +57,16 @@ class Gpu:
         lesser.has_dependent_launch &= dependent_launch
         return lesser
 
+    def recording(self, used: set[str]) -> "Gpu":
+        """The same, but it adds the family of every kernel that is asked for to `used`."""
+        recorder = copy.copy(self)
+        recorder._used = used
+        return recorder
+
     def kernel(self, name: str) -> Launcher:
         """The launcher of a kernel in the table."""
+        if self._used is not None:
+            self._used.add(KERNELS[name][0].name)
         return self._launchers.get(name) or self._load(name)
 
     def _load(self, name: str) -> Launcher:
@@ -65,8 +75,8 @@ class Gpu:
             try:
                 if family.name not in self._modules:
                     image = self.plugin.image(family.name, self.capability)
-                    self._modules[family.name] = self.device.load_module(image)
-                function = self.device.load_function(self._modules[family.name], name)
+                    self._modules[family.name] = reclaiming(self.device.load_module, image)
+                function = reclaiming(self.device.load_function, self._modules[family.name], name)
             except driver.DriverError as error:
                 raise load_failure(error, self.plugin, family.name) from error
             return self._launchers.setdefault(name, Launcher(kernel, function, self.device, self.index))
