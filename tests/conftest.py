@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,8 @@ import torch
 from bnb_core.backends import Backend, using
 from cpu_plugin import cpu_backend, without_slow_repeats
 
+# Plans that the developer has tuned must not change what is tested.
+os.environ["BNB_CORE_TUNING"] = "off"
 # `make test-clients` runs these, in an environment of their own.
 collect_ignore = ["clients"]
 # These import `fully_shard`, which is public from torch 2.6.

@@ -1,6 +1,7 @@
-"""The arguments of `quantize` and `evaluate`. Parsing them imports no torch."""
+"""The arguments of `quantize`, `evaluate` and `tune`. Parsing them imports no torch."""
 
 import argparse
+import re
 from collections.abc import Callable
 
 _FILE = 'plain text, or JSON Lines with "text" or "messages"'
@@ -42,6 +43,23 @@ def add_evaluate(command: argparse.ArgumentParser) -> None:
     add("--text", required=True, metavar="FILE", help=_FILE)
     add("--json", action="store_true", help="print the findings as JSON")
     _add_shared(command, 32)
+
+
+def _shape(text: str) -> tuple[int, int]:
+    if match := re.fullmatch(r"([1-9][0-9]{0,6}) *[x×] *([1-9][0-9]{0,6})", text.strip().lower()):
+        return int(match[1]), int(match[2])
+    raise argparse.ArgumentTypeError(f"{text!r} is not a shape; write outputs by inputs, as 14336x4096")
+
+
+def add_tune(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("model", nargs="?", metavar="MODEL", help="a model's folder, or its name on the hub (Llama 3 8B's shapes)")
+    add("--shape", type=_shape, action="append", default=[], metavar="NxK", help="a weight's outputs by inputs")
+    add("--blocksize", type=int, choices=[32, 64], default=64, help="64 also serves larger ones (%(default)s)")
+    add("--seconds", type=_at_least(1), default=40, metavar="N", help="about how long to measure at most (%(default)s)")
+    add("--device", default="cuda", help="the GPU (%(default)s)")
+    add("--trust-remote-code", action="store_true", help="run the Python files that come with the model")
+    add("--traceback", action="store_true", help="on an error, show where it came from")
 
 
 def method_of(args: argparse.Namespace) -> str:

@@ -31,6 +31,10 @@ def _capability(text: str) -> int:
 
 
 def _job(args: argparse.Namespace) -> None:
+    if args.command == "tune":
+        from .tune.job import tune  # imports torch
+
+        return tune(args)
     if args.command == "quantize":
         args.method = job_options.method_of(args)
     from . import jobs  # imports torch and transformers, which the doctor must work without
@@ -43,6 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     job_options.add_quantize(commands.add_parser("quantize", help="quantize a model from disk to disk"))
     job_options.add_evaluate(commands.add_parser("evaluate", help="measure what quantizing has cost a model"))
+    job_options.add_tune(commands.add_parser("tune", help="measure and store the fastest 4-bit plans for this GPU"))
     doctor = commands.add_parser(
         "doctor",
         help="show which plugin serves each GPU, and check every family of kernels",

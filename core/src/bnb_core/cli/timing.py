@@ -1,5 +1,6 @@
 """Times products as a model runs them: one after another, on weights that no cache holds."""
 
+import functools
 import itertools
 import statistics
 import time
@@ -33,9 +34,11 @@ def noise(device: torch.device, dtype: torch.dtype, *shape: int) -> torch.Tensor
     return torch.randn(shape, dtype=dtype, device=device)
 
 
-def weights4(device: torch.device, dtype: torch.dtype, n: int, k: int) -> list[Weight4]:
+def weights4(device: torch.device, dtype: torch.dtype, n: int, k: int, blocksize: int = 64) -> list[Weight4]:
     """Copies of a random NF4 weight with nested scales."""
-    packed, state = quantize_4bit(noise(device, dtype, n, k).mul_(k**-0.5), quant_type="nf4", compress_statistics=True)
+    packed, state = quantize_4bit(
+        noise(device, dtype, n, k).mul_(k**-0.5), blocksize=blocksize, quant_type="nf4", compress_statistics=True
+    )
     weight = state.weight(packed)
     codes = weight.scales.codes
     assert codes is not None
@@ -45,12 +48,17 @@ def weights4(device: torch.device, dtype: torch.dtype, n: int, k: int) -> list[W
     ]
 
 
+# torch keeps a GEMM workspace, and cached memory, for every stream that it has seen.
+_stream_of = functools.cache(torch.cuda.Stream)
+
+
 class Graphs:
     """Times work on a GPU by replaying CUDA graphs, so that the host's speed does not count."""
 
     def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.Stream(device)
-        # The graphs keep no results, so they can share their memory. It goes with the last of them.
+        self._stream = _stream_of(device)
+        # The graphs keep no results, so they can share their memory. One is kept alive, or the pool would be closed.
+        self._keeper: torch.cuda.CUDAGraph | None = None
         self._pool = torch.cuda.graph_pool_handle()
         self._graphs: list[tuple[torch.cuda.CUDAGraph, int]] = []
 
@@ -67,20 +75,21 @@ class Graphs:
                 graph.capture_end()
             graph.replay()  # the first one uploads it
         self._graphs.append((graph, len(calls)))
+        self._keeper = graph
 
     def seconds(self, turns: int) -> list[float]:
-        """The median time of a call in each graph. They take turns, since a GPU's clock drifts under load."""
-        events = [torch.cuda.Event(enable_timing=True) for _ in range(turns * len(self._graphs) + 1)]
+        """The median time of a call in each graph added since the last time. They take turns, since clocks drift."""
+        graphs, self._graphs = self._graphs, []
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(turns * len(graphs) + 1)]
         with torch.cuda.stream(self._stream):
-            self._graphs[-1][0].replay()  # lets the host get ahead
+            graphs[-1][0].replay()  # lets the host get ahead
             events[0].record()
-            for event, (graph, _) in zip(events[1:], itertools.cycle(self._graphs)):
+            for event, (graph, _) in zip(events[1:], itertools.cycle(graphs)):
                 graph.replay()
                 event.record()
         self._stream.synchronize()
         times = [start.elapsed_time(end) / 1e3 for start, end in itertools.pairwise(events)]
-        count = len(self._graphs)
-        return [statistics.median(times[at::count]) / calls for at, (_, calls) in enumerate(self._graphs)]
+        return [statistics.median(times[at :: len(graphs)]) / calls for at, (_, calls) in enumerate(graphs)]
 
 
 def wall_seconds(device: torch.device, calls: Calls, turns: int) -> float:

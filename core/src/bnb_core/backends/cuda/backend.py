@@ -14,6 +14,7 @@ from ...plugins.cuda.table import FAMILIES
 from ..backend import Backend, Int8Product, Product, Route
 from . import codec, gather
 from .int8.launch import Int8Launcher
+from .matmul4 import tuned
 from .matmul4.launch import Forced, Matmul4Launcher
 from .matmul4.plan import Plan
 from .optim import launch as optim
@@ -35,7 +36,7 @@ def open_backend(device: torch.device, pinned: bool) -> Backend | None:
         return None
     index = torch.cuda.current_device() if device.index is None else device.index
     gpu = gpu_at(index, "BNB_CORE_BACKEND=cuda" if pinned else None)
-    return None if gpu is None else CudaBackend(gpu)
+    return None if gpu is None else CudaBackend(gpu, tuning=tuned.load(gpu))
 
 
 class DriverOnly(Backend):
@@ -54,16 +55,17 @@ class DriverOnly(Backend):
 class CudaBackend(DriverOnly):
     """A plugin's kernels on one GPU, with the plans that it has made for each shape.
 
-    `limited`, `with_route` and `with_plan` return another backend, to pass to `bnb_core.backends.using`.
+    `limited`, `with_route` and `with_plan` return another backend, to pass to `bnb_core.backends.using`. It has no
+    tuned plans.
     """
 
     name = "cuda"
     bias_dtypes = (torch.float32, torch.bfloat16, torch.float16)
 
-    def __init__(self, gpu: Gpu, forced: Forced = None) -> None:
+    def __init__(self, gpu: Gpu, forced: Forced = None, tuning: tuned.Tuning | None = None) -> None:
         self.gpu = gpu
         self.plugin, self.families = gpu.plugin.name, gpu.families
-        self.matmul4 = Matmul4Launcher(gpu, forced)
+        self.matmul4 = Matmul4Launcher(gpu, forced, tuning)
         self.int8 = Int8Launcher(gpu)
 
     def limited(

@@ -22,7 +22,7 @@ def bench(device: str) -> dict[str, Any]:
     """The `dtype`, the `clock`, and for each shape and number of rows the microseconds of each product."""
     where = torch.empty(0, device=device).device
     backend, dtype, kind = backend_on(where), preferred_dtype(where), "cpu" if where.type == "cpu" else "gpu"
-    by_graphs, rows = backend.name == "cuda", []
+    graphs, rows = Graphs(where) if backend.name == "cuda" else None, []
     for n, k in SHAPES[kind]:
         dense = [noise(where, dtype, n, k)]
         dense += [dense[0].clone() for _ in range(copies_of(dense[0].nbytes) - 1)]
@@ -30,10 +30,10 @@ def bench(device: str) -> dict[str, Any]:
         fours, eights = weights4(where, dtype, n, k), [Weight8(codes.clone(), scales) for _ in range(copies_of(n * k))]
         for m in ROWS[kind]:
             entrants = _products(backend, noise(where, dtype, m, k), dense, fours, eights)
-            times = _by_graphs(where, entrants) if by_graphs else [wall_seconds(where, e, _TURNS) for e in entrants]
+            times = _by_graphs(graphs, entrants) if graphs else [wall_seconds(where, e, _TURNS) for e in entrants]
             microseconds = {name: 1e6 * time for name, time in zip(("dense", "nf4", "int8"), times, strict=True)}
             rows.append({"n": n, "k": k, "m": m, **microseconds})
-    return {"dtype": str(dtype).removeprefix("torch."), "clock": "GPU" if by_graphs else "wall", "rows": rows}
+    return {"dtype": str(dtype).removeprefix("torch."), "clock": "GPU" if graphs else "wall", "rows": rows}
 
 
 def _products(
@@ -44,8 +44,7 @@ def _products(
     yield [partial(backend.prepare_int8(x, weight, None, 6.0), x, weight, None) for weight in eights]
 
 
-def _by_graphs(device: torch.device, entrants: Iterator[Calls]) -> list[float]:
-    graphs = Graphs(device)
+def _by_graphs(graphs: Graphs, entrants: Iterator[Calls]) -> list[float]:
     for calls in entrants:
         graphs.add([*calls] * 2)
     return graphs.seconds(_TURNS)

@@ -4,7 +4,7 @@ The constants are nanoseconds on Hopper. They were fitted to the times that
 `benchmarks/matmul4_plans.py` measures, which also shows how far each choice is from the best plan.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -100,7 +100,11 @@ def loses_to_gemm(plan: Plan, time: float, planned_m: int, problem: Problem, lim
 
 
 def ranked(problem: Problem, limits: Limits) -> list[Plan]:
+    return list(by_estimate(problem, limits))
+
+
+def by_estimate(problem: Problem, limits: Limits) -> Iterator[Plan]:
     """Every plan, from the quickest estimate to the slowest."""
     plans = lay_out([problem], limits, {})
     order = np.argsort(estimates(plans, [problem], limits), kind="stable")
-    return [plans.plan(index, problem.n, problem.k) for index in order.tolist()]
+    return (plans.plan(index, problem.n, problem.k) for index in order.tolist())

@@ -5,9 +5,9 @@ Launches are planned and bound for a shape, and shared by all its layers. A laye
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, lru_cache, partial
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,17 +20,21 @@ from ..codec import CODEBOOKS, dequantize_4bit, pack_bias, pack_scales
 from ..runtime.gpu import LENGTHS_KEPT, SHAPES_KEPT, TYPE_NAMES, Gpu
 from ..runtime.launcher import address, allocator
 from ..runtime.tensor_map import Placed, TensorMap
+from .cost import by_estimate
 from .plan import Limits, Plan, Problem
 from .planner import Planner
+from .tuned import Candidate, Shape, Tuning
 
 # What replaces the planner's choice, if anything does.
-Forced = Plan | Literal["gemm"] | None
+Forced = Candidate | None
 
 # Tensor cores see the codebook times this factor. FP4 is then exact in 16 bits, and NF4's worst entry
 # is off by 0.16% in bfloat16 instead of 0.31%.
 GAINS = {"nf4": 0.5944, "fp4": 0.75}
 # With more tokens than this for an expert, torch's GEMM is faster than the general kernel.
 _MOST_GENERAL_TOKENS = 8
+# Up to here, it may not be on some GPU.
+_MOST_GENERAL_TOKENS_TRIED = 32
 # The dequantized copy is made this many weights at a time.
 _STRIP = 1 << 28
 _log = logging.getLogger("bnb_core")
@@ -99,8 +103,8 @@ def pack_weight(weight: Weight4, bias: Tensor | None) -> bytes:
 class Matmul4Launcher:
     """The 4-bit products of one backend."""
 
-    def __init__(self, gpu: Gpu, forced: Forced = None) -> None:
-        self.gpu, self.forced, self.limits = gpu, forced, limits_of(gpu)
+    def __init__(self, gpu: Gpu, forced: Forced = None, tuning: Tuning | None = None) -> None:
+        self.gpu, self.forced, self.tuning, self.limits = gpu, forced, tuning, limits_of(gpu)
         self._planner = lru_cache(SHAPES_KEPT)(partial(Planner, self.limits))
         self._launches = lru_cache(SHAPES_KEPT)(self._launches_of)
 
@@ -150,25 +154,44 @@ class Matmul4Launcher:
         choice = self.choose(form, m, not x.data_ptr() % 16)
         if form.experts > 1 and not choice.tokens:
             return None, "a product for each expert in turn"
-        return choice.kernel, str(choice)
+        is_tuned = not (self.forced or x.data_ptr() % 16) and self._tuned(form, m)
+        return choice.kernel, f"{choice} (tuned)" if is_tuned else str(choice)
+
+    def candidates(self, form: Form, m: int) -> Iterator[Candidate]:
+        """Every way to multiply `m` aligned rows by one weight, the likeliest first. `bnb-core tune` times these."""
+        if form.granule:
+            yield from by_estimate(Problem(m, form.n, form.k, form.granule), self.limits)
+        if m <= _MOST_GENERAL_TOKENS_TRIED:
+            yield "general"
+        yield "gemm"
+
+    def default(self, form: Form, m: int, aligned: bool = True) -> Candidate:
+        """What serves a product that is neither forced nor tuned."""
+        _, experts, n, k, granule, _, has_codebook = form
+        plan = self._planner(n, k, granule, experts, not has_codebook).plan(m) if aligned and granule else None
+        return plan or ("general" if m <= _MOST_GENERAL_TOKENS * experts else "gemm")
+
+    def _tuned(self, form: Form, m: int) -> Candidate | None:
+        # Tuning times one dtype. Its winners serve the other only where both run at the same speed.
+        is_alike = form.dtype is torch.float16 or self.gpu.capability >= 80
+        if not (self.tuning and form.granule and is_alike) or form.experts > 1 or form.has_codebook:
+            return None
+        return self.tuning.winner(Shape(form.n, form.k, form.granule), m, partial(self.candidates, form))
 
     def choose(self, form: Form, m: int, aligned: bool) -> Choice:
         """For `m` rows of input, which start at a multiple of 16 bytes if `aligned`."""
         dtype, experts, n, k, granule, _, has_codebook = form
-        kind, fits, plan = TYPE_NAMES[dtype], aligned and granule, None
-        if isinstance(self.forced, Plan):
-            plan = self.forced
-            if not (fits and plan.serves(Problem(m, n, k, granule), self.limits)):
-                raise ValueError(
-                    f"The forced plan ({plan}) does not fit {m} rows of {dtype} by a weight of {n} by {k}. "
-                    "Take one of `candidates` for this problem; they need aligned 16-bit operands"
-                )
-        elif fits and not self.forced:
-            plan = self._planner(n, k, granule, experts, not has_codebook).plan(m)
-        if plan:
-            function, tokens, granule, warp_rows, _ = plan.tiling
-            return Choice(f"{function}_{kind}_{tokens}_{granule}_{warp_rows}", plan, tokens)
-        if has_codebook or (m <= _MOST_GENERAL_TOKENS * experts and not self.forced):
+        kind, fits = TYPE_NAMES[dtype], aligned and granule
+        if isinstance(plan := self.forced, Plan) and not (fits and plan.serves(Problem(m, n, k, granule), self.limits)):
+            raise ValueError(
+                f"The forced plan ({plan}) does not fit {m} rows of {dtype} by a weight of {n} by {k}. "
+                "Take one of `candidates` for this problem; they need aligned 16-bit operands"
+            )
+        chosen = self.forced or (aligned and self._tuned(form, m)) or self.default(form, m, aligned)
+        if isinstance(chosen, Plan):
+            function, tokens, granule, warp_rows, _ = chosen.tiling
+            return Choice(f"{function}_{kind}_{tokens}_{granule}_{warp_rows}", chosen, tokens)
+        if has_codebook or chosen == "general":
             tokens = GENERAL_TOKENS[m > experts]
             return Choice(f"matmul4_general_{kind}_{tokens}", None, tokens)
         return Choice(f"dequantize_4bit_{kind}")

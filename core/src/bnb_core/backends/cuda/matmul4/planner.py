@@ -20,7 +20,7 @@ _BUCKET = 32
 _SMALL_BUCKETS = (1, 2, 4, 8, 16)
 
 
-def _bucket(m: int) -> int:
+def bucket(m: int) -> int:
     """Numbers of tokens that fill the same tiles share a plan, which is that of the largest."""
     return 1 << (m - 1).bit_length() if m <= _BUCKET else _BUCKET * ceil_div(m, _BUCKET)
 
@@ -68,7 +68,7 @@ class Planner:
         busy = min(self._experts, m)
         # Routing is uneven, so leave room for more than an expert's share. Any one may get every token.
         tokens = m if self._experts == 1 or m <= 8 else max(8, ceil_div(3 * m, 2 * busy))
-        return Problem(_bucket(tokens), *self._shape, busy)
+        return Problem(bucket(tokens), *self._shape, busy)
 
     def _neighbours(self, m: int, problem: Problem) -> list[Problem]:
         """`problem`, among those that are planned with it."""
