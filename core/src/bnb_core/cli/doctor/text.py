@@ -66,6 +66,8 @@ def _trial_rows(verdict: Findings) -> Iterator[tuple[str, str]]:
         yield "", f"{each['name']:<20}{state:<10} {difference:<14}{' '.join(each['families'])}".rstrip()
     if evidence["not_run"]:
         yield "  not run", " ".join(evidence["not_run"])
+    if (tuned := evidence.get("tuned")) is not None:
+        yield "  plans", f"tuned for {len(tuned)} shape(s)" if tuned else "default; bnb-core tune may find faster ones"
 
 
 def _speeds(name: str, bench: Findings) -> Iterator[str]:

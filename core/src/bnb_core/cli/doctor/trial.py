@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...backends import Backend, backend_on
+from ...backends.cuda.backend import CudaBackend
 from ...formats.weight4 import Form4
 from .trials import Operands, Trial, trials
 
@@ -32,6 +33,8 @@ def examine(device: str) -> dict[str, Any]:
         if (backend := backend_on(where)).name == Backend.name and where == _CPU:
             _answers()  # there is nothing to compare them with
             return found | {"backend": backend.name}
+        if isinstance(backend, CudaBackend):
+            found["tuned"] = sorted(backend.matmul4.tuning.winners) if backend.matmul4.tuning else []
         found |= evidence(backend, where)
     except Exception as error:
         found["failure"] = f"{type(error).__name__}: {error}"
