@@ -18,6 +18,7 @@ from bnb_core.backends import open_backend, using
 from bnb_core.backends.cuda.backend import CudaBackend
 from bnb_core.backends.cuda.matmul4.tuned import name_of
 from bnb_core.cli.tune.race import Heat, Race
+from bnb_core.plugins.cuda import driver
 from products import Weights
 
 _SWEEP, _FINALISTS = Heat(0, 3, 150e-6), 4
@@ -36,6 +37,8 @@ def record(race: Race, m: int, times: dict[Any, float]) -> dict[str, Any]:
     return {
         "problem": [m, race.form.n, race.form.k, race.form.granule],
         "limits": [sorted(limits.families), *limits[1:]],
+        # A forced route plans for less shared memory than the card has.
+        "shared_per_multiprocessor": race.backend.gpu.device.attribute(driver.MAX_SHARED_MEMORY_PER_MULTIPROCESSOR),
         "ns": {name_of(each): round(1e9 * time) for each, time in times.items()},
     }
 

@@ -14,9 +14,9 @@ from bnb_core.plugins.cuda.table.matmul4 import HOPPER, PORTABLE
 KB = 1024
 GPUS = {
     "H100": Limits(frozenset({PORTABLE, HOPPER}), 132, 227 * KB, 228 * KB),
-    "A100": Limits(frozenset({PORTABLE}), 108, 163 * KB, 164 * KB),
-    "RTX-4090": Limits(frozenset({PORTABLE}), 128, 99 * KB, 100 * KB),
-    "Orin-Nano": Limits(frozenset({PORTABLE}), 4, 163 * KB, 164 * KB),
+    "A100": Limits(frozenset({PORTABLE}), 108, 163 * KB, 164 * KB, 80),
+    "RTX-4090": Limits(frozenset({PORTABLE}), 128, 99 * KB, 100 * KB, 89),
+    "Orin-Nano": Limits(frozenset({PORTABLE}), 4, 163 * KB, 164 * KB, 87),
 }
 
 
@@ -63,6 +63,21 @@ def test_each_feeding_thread_has_at_most_four_rows_of_scales(n, m):
 def test_many_rows_go_to_the_gemm(name, m, fused):
     assert (Planner(GPUS[name], 11008, 4096, 64).plan(m) is not None) == fused
     assert Planner(GPUS[name], 11008, 4096, 64, has_gemm=False).plan(m)
+
+
+@pytest.mark.parametrize("granule", [32, 64])
+def test_the_slower_the_gemm_beside_mma_sync_the_more_rows_the_portable_kernels_serve(granule):
+    def lengths_served(capability):
+        plans = Planner(GPUS["A100"]._replace(capability=capability), 11008, 4096, granule)
+        return sum(plans.plan(m) is not None for m in range(1, 1000))
+
+    b200, h100, a100, rtx4090, rtx5090, unknown = map(lengths_served, (100, 90, 80, 89, 120, 130))
+    assert 64 <= b200 < h100 < a100 < rtx4090 == 512
+    assert unknown == rtx5090 > a100
+
+
+def test_the_planner_is_told_the_architecture(mocked):
+    assert mocked(86).matmul4.limits.capability == 86
 
 
 def test_no_plan_without_tensor_cores():

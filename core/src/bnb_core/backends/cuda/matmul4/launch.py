@@ -41,7 +41,8 @@ _log = logging.getLogger("bnb_core")
 
 
 def limits_of(gpu: Gpu) -> Limits:
-    return Limits(gpu.families, gpu.multiprocessors, gpu.shared_per_block, gpu.shared_per_multiprocessor)
+    shared = gpu.shared_per_block, gpu.shared_per_multiprocessor
+    return Limits(gpu.families, gpu.multiprocessors, *shared, gpu.capability)
 
 
 class Form(NamedTuple):

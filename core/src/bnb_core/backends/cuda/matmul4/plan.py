@@ -51,6 +51,7 @@ class Limits(NamedTuple):
     multiprocessors: int
     shared_per_block: int
     shared_per_multiprocessor: int
+    capability: int = 90
 
 
 class Problem(NamedTuple):

@@ -11,9 +11,12 @@ from ....plugins.cuda.table.matmul4 import HOPPER, PORTABLE
 from .cost import estimates, loses_to_gemm
 from .plan import Candidates, Limits, Plan, Problem, lay_out
 
-# Above these many tokens, dequantizing once and using torch's GEMM is faster. Above `_CLOSE_TOKENS` it may be.
-_CLOSE_TOKENS = 256
-_MOST_TOKENS = {64: {HOPPER: 2048, PORTABLE: 192}, 32: {HOPPER: 0, PORTABLE: 128}}  # by granule and family
+# Up to the first number of tokens a family's kernels serve, and above the second torch's GEMM does, on dequantized
+# weights. Between them the model decides, by the shape and the architecture.
+_CLOSE_TOKENS = {HOPPER: 256, PORTABLE: 64}
+_MOST_TOKENS = {HOPPER: 2048, PORTABLE: 512}
+# Above this, a portable kernel is no rival for one of Hopper's.
+_MOST_RIVAL_TOKENS = 192
 # This many numbers of tokens are planned together, or of tokens that leave some experts idle.
 _TOKENS_AT_ONCE, _IDLE_TOKENS_AT_ONCE = 2048, 128
 _BUCKET = 32
@@ -23,6 +26,12 @@ _SMALL_BUCKETS = (1, 2, 4, 8, 16)
 def bucket(m: int) -> int:
     """Numbers of tokens that fill the same tiles share a plan, which is that of the largest."""
     return 1 << (m - 1).bit_length() if m <= _BUCKET else _BUCKET * ceil_div(m, _BUCKET)
+
+
+def _most_tokens(limits: Limits, granule: int) -> Mapping[str, float]:
+    if HOPPER in limits.families and granule == 64:
+        return _MOST_TOKENS | {PORTABLE: _MOST_RIVAL_TOKENS}
+    return _MOST_TOKENS | {HOPPER: 0}
 
 
 class _Choice(NamedTuple):
@@ -42,7 +51,7 @@ class Planner:
     def __init__(self, limits: Limits, n: int, k: int, granule: int, experts: int = 1, has_gemm: bool = True) -> None:
         self._limits, self._shape, self._experts = limits, (n, k, granule), experts
         self._has_gemm = has_gemm and experts == 1
-        self._most_tokens: Mapping[str, float] = _MOST_TOKENS[granule] if self._has_gemm else {}
+        self._most_tokens = _most_tokens(limits, granule) if self._has_gemm else {}
         self._choices: dict[Problem, _Choice | None] = {}
         self._plans: dict[Problem, Plan] = {}
 
@@ -59,7 +68,7 @@ class Planner:
             plan = self._plans[problem] = choice.winners.plan(choice.position, problem.n, problem.k)
         if plan.splits > 1 and m * problem.n >= 1 << 31:
             return None
-        is_close = self._has_gemm and m > _CLOSE_TOKENS
+        is_close = self._has_gemm and m > _CLOSE_TOKENS[plan.tiling.family]
         if is_close and loses_to_gemm(plan, choice.time, problem.m, problem._replace(m=m), self._limits):
             return None
         return plan
