@@ -13,7 +13,7 @@ PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 WHEELS := $(addprefix wheel-,$(notdir $(PACKAGES) $(PLUGINS)))
 
 .PHONY: test-clients test-clients-latest run-clients
-.PHONY: demo test test-cpu test-torches sanitize lint wheels cpu-wheels list-wheels list-torches install clean $(WHEELS)
+.PHONY: demo test test-cpu test-torches test-archs sanitize lint wheels cpu-wheels list-wheels list-torches install clean $(WHEELS)
 
 demo: install
 	$(PY) -m bnb_core doctor
@@ -47,10 +47,35 @@ run-clients: $(VENV)/.clients
 	PYTHONDONTWRITEBYTECODE= $(PY) -m pytest tests/clients $(PYTEST_ARGS)
 
 # Needs a GPU and the CUDA toolkit's compute-sanitizer. The caching allocator would hide an overrun inside its blocks.
-SANITIZE = PYTHONPATH=tests PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1
+SANITIZE = PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1
+MEMCHECK = $(SANITIZE) --tool memcheck --padding 256 $(PY) tests/backends/cuda/every_kernel.py
+RACECHECK = $(SANITIZE) --tool racecheck $(PY) tests/backends/cuda/every_kernel.py
 sanitize: install
-	$(SANITIZE) --tool memcheck --padding 256 $(PY) tests/backends/cuda/every_kernel.py
-	$(SANITIZE) --tool racecheck $(PY) tests/backends/cuda/every_kernel.py
+	PYTHONPATH=tests $(MEMCHECK)
+	PYTHONPATH=tests $(RACECHECK)
+
+# Runs older architectures' PTX on this GPU, within their limits. tests/older_card.py says how.
+ARCHS ?= 60 75 80 89
+MULTIPROCESSORS ?= 14 28 170
+AS_CARD = PYTHONPATH=build/archs/$(1):tests:$$PYTHONPATH BNB_CUDA_VERSION=12.6 BNB_TEST_CARD=$(1)/$(2)
+ARCH_PLUGINS := $(addprefix build/archs/,$(ARCHS))
+# Such as test-arch/75/28 and sanitize-arch/75.
+ARCH_TESTS := $(foreach arch,$(ARCHS),$(addprefix test-arch/$(arch)/,$(MULTIPROCESSORS)))
+ARCH_CHECKS := $(addprefix sanitize-arch/,$(ARCHS))
+.PHONY: $(ARCH_PLUGINS) $(ARCH_TESTS) $(ARCH_CHECKS)
+test-archs: $(ARCH_TESTS) $(ARCH_CHECKS)
+
+$(ARCH_TESTS): test-arch/%: $(ARCH_PLUGINS)
+	$(call AS_CARD,$(*D),$(*F)) $(PY) -m pytest -m gpu $(PYTEST_ARGS)
+
+# every_kernel.py plans for two multiprocessors, whatever the card has.
+$(ARCH_CHECKS): sanitize-arch/%: build/archs/%
+	$(call AS_CARD,$*,2) $(MEMCHECK)
+	$(call AS_CARD,$*,2) $(RACECHECK)
+
+# CUDA 12.6 has all four architectures.
+$(ARCH_PLUGINS): build/archs/%: install
+	BNB_CUDA_ARCHS=$* $(PY) -m pip install --quiet --no-deps --upgrade --target $@ ./plugins/cu126
 
 lint: $(VENV)/.dev
 	$(PY) -m ruff check .

@@ -6,6 +6,7 @@ import torch
 
 from bnb_core.backends import Backend, using
 from cpu_plugin import cpu_backend, without_slow_repeats
+from older_card import pose_if_asked
 
 # Plans that the developer has tuned must not change what is tested.
 os.environ["BNB_CORE_TUNING"] = "off"
@@ -19,6 +20,10 @@ if torch.__version__ < "2.6":
 def pytest_addoption(parser):
     parser.addoption("--all-cpu-kernels", action="store_true", help="run the slow tests of the CPU plugin too")
     parser.addoption("--whole-gpu", action="store_true", help="run the tests that take all of a GPU's memory too")
+
+
+def pytest_configure():
+    pose_if_asked()
 
 
 def pytest_collection_modifyitems(config, items):

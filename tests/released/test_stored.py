@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from bnb_core.backends.cuda.runtime.gpu import gpu_at
 from bnb_core.nn import Linear8bitLt
 from released import subjects
 
@@ -34,8 +35,8 @@ def tf32_error(layer, record):
 
 def check_module(module, record, device):
     output, expected = module.to(device)(*(argument.to(device) for argument in record["arguments"])), record["output"]
-    has_tensor_cores = device == "cuda" and torch.cuda.get_device_capability() >= (8, 0)
-    if has_tensor_cores and isinstance(module, Linear8bitLt) and module.state.threshold:
+    has_tf32 = device == "cuda" and gpu_at(0).arch >= 80
+    if has_tf32 and isinstance(module, Linear8bitLt) and module.state.threshold:
         expected = expected + tf32_error(module, record)
     assert_close(output.cpu(), expected, rtol=1e-4, atol=1e-5)
     saved = dict(module.state_dict()), dict(opened(record["state_dict"]))

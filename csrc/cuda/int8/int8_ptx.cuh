@@ -1,13 +1,15 @@
-// The PTX instructions of the int8 tensor-core kernels (sm_80 and later).
+// The PTX instructions of the int8 tensor-core kernels (sm_75 and later).
 //
 // Both products take 32 bytes of each operand's rows, in the same registers, and lay out their sums alike.
 // So one piece of code can multiply codes and then, into the same sums, outlier columns. Those are
-// tf32, which holds every code, fp16 and bf16 value exactly.
+// tf32, which holds every code, fp16 and bf16 value exactly. sm_75 has no tf32, and uses fp32.
 #pragma once
 
 #include "common/types.cuh"
 
 namespace bnb {
+
+#if __CUDA_ARCH__ >= 800
 
 // sum (16x8) += a (16x32, int8) * b (32x8)
 DEVICE void mma_32_bytes(i32 (&sum)[4], const u32 (&a)[4], u32 b0, u32 b1) {
@@ -24,14 +26,46 @@ DEVICE void mma_32_bytes(f32 (&sum)[4], const u32 (&a)[4], u32 b0, u32 b1) {
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-DEVICE u32 as_tf32(i8 code) { return __float_as_uint(f32(code)); }
-DEVICE u32 as_tf32(f16 value) { return __float_as_uint(widen(value)); }
-DEVICE u32 as_tf32(bf16 value) { return __float_as_uint(widen(value)); }
 DEVICE u32 as_tf32(f32 value) {
   u32 bits;
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
   return bits;
 }
+
+#else
+
+// The same product, from four of 8x8x16.
+DEVICE void mma_32_bytes(i32 (&sum)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
+        : "+r"(sum[i % 2 * 2]), "+r"(sum[i % 2 * 2 + 1])
+        : "r"(a[i]), "r"(i < 2 ? b0 : b1));
+  }
+}
+
+// The same product, without tensor cores. Lane 4 * g + j has columns j and j + 4 of each operand's row g.
+DEVICE void mma_32_bytes(f32 (&sum)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  const auto of = [](u32 word, int row, int j) { return __uint_as_float(__shfl_sync(kAllLanes, word, 4 * row + j)); };
+  const int group = threadIdx.x % kWarp / 4, member = threadIdx.x % 4;
+#pragma unroll 1
+  for (int j = 0; j < 4; ++j) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const f32 upper = of(a[2 * half], group, j), lower = of(a[2 * half + 1], group, j);
+      const f32 left = of(half ? b1 : b0, 2 * member, j), right = of(half ? b1 : b0, 2 * member + 1, j);
+      sum[0] += upper * left, sum[1] += upper * right, sum[2] += lower * left, sum[3] += lower * right;
+    }
+  }
+}
+
+DEVICE u32 as_tf32(f32 value) { return __float_as_uint(value); }
+
+#endif  // __CUDA_ARCH__ >= 800
+
+DEVICE u32 as_tf32(i8 code) { return __float_as_uint(f32(code)); }
+DEVICE u32 as_tf32(f16 value) { return __float_as_uint(widen(value)); }
+DEVICE u32 as_tf32(bf16 value) { return __float_as_uint(widen(value)); }
 
 // What a load does with L1.
 enum class Caching {

@@ -4,6 +4,7 @@
 // Launch   32 * row_warps << k_shift threads; 2 to 4 stages.
 #include "matmul4/matmul4_mma.cuh"
 #include "matmul4/matmul4_scales.cuh"
+#include "matmul4/matmul4_streams.cuh"
 
 namespace bnb {
 
@@ -16,62 +17,25 @@ DEVICE void wait_for_copies(int pending) {
   }
 }
 
-// In both streams, a thread keeps one 16-byte column of every stage and steps down its rows.
-
+// What is not copied stays as it was: any byte is a finite weight.
 template <typename Tile>
-struct WeightStream {
-  static constexpr int kSweeps = Tile::kWarpRows / 8;
-  const Tile& tile;
-  const u8* from[kSweeps];
-  int end[kSweeps];  // the first `at` from which this thread has nothing to copy
-  u32 to;
-
-  DEVICE WeightStream(const Tile& tile, const u8* packed) : tile(tile) {
-    const int row = threadIdx.x >> (2 + tile.g.k_shift), column = 32 * threadIdx.x & (tile.stage_k - 1);
-    to = pinned(column / kWarpK * tile.g.w_plane + swizzle_weights(row * 64 + column % kWarpK / 2));
+DEVICE void copy(const WeightStream<Tile>& weights, int at, u32 slot) {
 #pragma unroll
-    for (int sweep = 0; sweep < kSweeps; ++sweep) {
-      const int mine = row + sweep * 8 * tile.g.row_warps;
-      from[sweep] = packed + (u64(tile.first_stacked_row + mine) * u32(tile.k) + u32(tile.first_k + column)) / 2;
-      end[sweep] = pinned(mine < tile.rows ? tile.length - column : 0);
-    }
+  for (int sweep = 0; sweep < WeightStream<Tile>::kSweeps; ++sweep) {
+    if (at < weights.end[sweep]) copy_async(weights.place(slot, sweep), weights.source(at, sweep), true);
   }
+}
 
-  // What is not copied stays as it was: any byte is a finite weight.
-  DEVICE void copy(int at, u32 slot) const {
-#pragma unroll
-    for (int sweep = 0; sweep < kSweeps; ++sweep) {
-      if (at < end[sweep]) copy_async(slot + to + sweep * 8 * tile.g.row_warps * 64, from[sweep] + u32(at) / 2, true);
-    }
-  }
-};
-
+// Past the end of K it writes zeros. Surplus tokens are left alone: they reach no output.
 template <typename Tile>
-struct ActivationStream {
-  const Tile& tile;
-  const typename Tile::T* from;
-  u32 to, to_end;
-  int end;
-
-  DEVICE ActivationStream(const Tile& tile, const typename Tile::T* x) : tile(tile) {
-    const u32 token = threadIdx.x >> (4 + tile.g.k_shift), column = 8 * threadIdx.x & (tile.stage_k - 1);
-    const u32 plane = tile.g.x_offset + column / 64 * tile.g.x_plane;
-    from = x + u64(tile.first_token + token) * u32(tile.k) + u32(tile.first_k + column);
-    to = pinned(plane + token * 128 + column % 64 * 2);
-    to_end = pinned(plane + tile.tokens * 128);
-    end = pinned(tile.length - column);
-  }
-
-  // Past the end of K it writes zeros. Surplus tokens are left alone: they reach no output.
-  DEVICE void copy(int at, u32 slot) const {
-    const u32 step = 2 * tile.g.row_warps;
-    const typename Tile::T* source = from + u32(at);
+DEVICE void copy(const ActivationStream<Tile>& x, int at, u32 slot) {
+  const u32 step = x.sweep_tokens();
+  const typename Tile::T* source = x.from + u32(at);
 #pragma unroll 1
-    for (u32 offset = to; offset < to_end; offset += step * 128, source += u64(step) * u32(tile.k)) {
-      copy_async(slot + swizzle_activations(offset), source, at < end);
-    }
+  for (u32 offset = x.to; offset < x.to_end; offset += step * 128, source += u64(step) * u32(x.tile.k)) {
+    copy_async(slot + swizzle_activations(offset), source, at < x.end);
   }
-};
+}
 
 template <typename Tile>
 struct CopyFeed {
@@ -107,8 +71,8 @@ struct CopyFeed {
 
   DEVICE void copy_next() {
     if (copied < tile.length) {
-      weights.copy(copied, free_slot);
-      activations.copy(copied, free_slot);
+      copy(weights, copied, free_slot);
+      copy(activations, copied, free_slot);
     }
     commit_copies();
     copied += tile.stage_k;

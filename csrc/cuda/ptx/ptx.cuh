@@ -70,6 +70,11 @@ DEVICE uint4 load_shared_vector(u32 address) {
   return v;
 }
 
+DEVICE void store_shared(u32 address, uint4 v) {
+  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
+               : "memory");
+}
+
 #if __CUDA_ARCH__ >= 800
 
 // Starts a 16-byte copy into shared memory that bypasses L1. Unless `valid`, it writes zeros and reads nothing.
@@ -88,6 +93,23 @@ DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"
 template <int kPending>
 DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+#else
+
+// Without cp.async, a copy has ended when it returns.
+DEVICE void copy_word_async(u32 to, const void* from) { store_shared(to, *static_cast<const f32*>(from)); }
+DEVICE void commit_copies() {}
+
+#endif  // __CUDA_ARCH__ >= 800
+
+#if __CUDA_ARCH__ >= 750
+
+// The first half of a copy into shared memory that passes through registers. It bypasses L1.
+DEVICE void load_global_if(bool wanted, const void* from, uint4& to) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.cg.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];}"
+               : "+r"(to.x), "+r"(to.y), "+r"(to.z), "+r"(to.w)
+               : "l"(from), "r"(u32(wanted)));
 }
 
 // Loads four 8x16-byte matrices. Lane l gives the address of row l % 8 of matrix l / 8, and
@@ -115,9 +137,18 @@ DEVICE u32 multiply_pairs(u32 a, u32 b) {
   return a;
 }
 
-// sum (16x8, fp32) += a (16x16) * b (16x8), for T = f16 or bf16.
+// sum (16x8, fp32) += a (16x16) * b (16x8), for T = f16 or, from sm_80 on, bf16.
 template <typename T>
 DEVICE void mma_16x8x16(f32 (&sum)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+#if __CUDA_ARCH__ < 800
+  static_assert(kSame<T, f16>);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+        : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(half ? b1 : b0));
+  }
+#else
 #define BNB_MMA(type)                                          \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type   \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7},"               \
@@ -130,8 +161,9 @@ DEVICE void mma_16x8x16(f32 (&sum)[4], const u32 (&a)[4], u32 b0, u32 b1) {
     BNB_MMA("bf16");
   }
 #undef BNB_MMA
+#endif
 }
 
-#endif  // __CUDA_ARCH__ >= 800
+#endif  // __CUDA_ARCH__ >= 750
 
 }  // namespace bnb

@@ -15,12 +15,14 @@ from bnb_core import functional as F
 from bnb_core import optim
 from bnb_core.backends import open_backend, using
 from bnb_core.backends.cuda.matmul4.plan import WARP_K, Problem, candidates
+from bnb_core.backends.cuda.runtime.gpu import TYPE_NAMES
 from bnb_core.backends.cuda.runtime.launcher import Launcher
 from bnb_core.formats.weight4 import Epilogue, Form4, Weight4
 from bnb_core.formats.weight8 import Weight8
 from bnb_core.ops.checks import FLOATS
 from bnb_core.plugins.cuda.table import KERNELS
-from bnb_core.plugins.cuda.table.matmul4 import PORTABLE, TILINGS
+from bnb_core.plugins.cuda.table.matmul4 import PORTABLE, TILINGS, TURING
+from older_card import pose_if_asked
 
 HALVES = (torch.float16, torch.bfloat16)
 
@@ -76,7 +78,7 @@ def multiply(backend, device, dtype, m, n, k, blocksize=64, nested=True, starts=
 def tilings(backend, device):
     """Each tiling with a ring that wraps, with K split among CTAs and warps, and with CTAs of many rows."""
     for tiling, dtype in itertools.product(TILINGS, HALVES):
-        if tiling.family not in backend.gpu.families:
+        if tiling.family not in backend.gpu.families or TYPE_NAMES[dtype] not in tiling.types:
             continue
         portable = tiling.family == PORTABLE
         route = routed(backend, "portable" if portable else "best")
@@ -103,9 +105,10 @@ def general_products(backend, device):
 
 def experts(backend, device):
     for route in (routed(backend, name) for name in ROUTES):
-        for m in (3, 21, 150) if PORTABLE in route.gpu.families else (3, 21):
+        dtype = torch.float16 if TURING in route.gpu.families else torch.bfloat16
+        for m in (3, 21, 150) if {TURING, PORTABLE} & route.gpu.families else (3, 21):
             starts = torch.tensor([m // 3, m // 3, m - 1], dtype=torch.int32).to(device)
-            multiply(route, device, torch.bfloat16, m, 36, 640, starts=starts)
+            multiply(route, device, dtype, m, 36, 640, starts=starts)
 
 
 def int8_products(backend, device):
@@ -163,8 +166,9 @@ PARTS = {
 def missed_by(parts, backend, device):
     """Run `parts`, and return the kernels of this GPU that they did not launch."""
     missed = {name for name, (family, _) in KERNELS.items() if family.name in backend.gpu.families}
-    if PORTABLE not in backend.gpu.families:  # only tensor-core kernels split K
-        missed = {name for name in missed if not name.startswith("sum_partials")}
+    # Only tensor-core kernels split K.
+    split = {kind for tiling in TILINGS if tiling.family in backend.gpu.families for kind in tiling.types}
+    missed -= {f"sum_partials_{kind}" for kind in TYPE_NAMES.values() if kind not in split}
     launch = Launcher._submit
 
     def record(launcher, *args):
@@ -183,6 +187,7 @@ def missed_by(parts, backend, device):
 
 
 def main(parts):
+    pose_if_asked()
     torch.manual_seed(0)
     backend = open_backend("cuda", torch.device("cuda"))
     missed = missed_by(parts or PARTS, backend, "cuda")

@@ -6,6 +6,7 @@ import torch
 
 from bnb_core import functional as F
 from bnb_core.backends import Backend
+from bnb_core.backends.cuda.runtime.gpu import gpu_at
 from bnb_core.formats.weight4 import Epilogue, Weight4
 from closeness import assert_near
 
@@ -49,7 +50,9 @@ class Case(NamedTuple):
         assert_near(result, self.exact() if exact is None else exact)
 
 
-def product(m, n, k, dtype=torch.bfloat16, quant_type="nf4", blocksize=64, nested=True, bias=True, device="cuda"):
+def product(m, n, k, dtype=None, quant_type="nf4", blocksize=64, nested=True, bias=True, device="cuda"):
+    # The default is a type that the GPU's tensor cores take.
+    dtype = dtype or (torch.float16 if device == "cuda" and gpu_at(0).arch < 80 else torch.bfloat16)
     # Scales vary from block to block, so that taking the wrong one shows.
     weight = (
         torch.randn(n * k, device=device) * torch.rand(n * k // 32 + 1, device=device).repeat_interleave(32)[: n * k]

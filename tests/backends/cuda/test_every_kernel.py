@@ -6,7 +6,7 @@ import torch
 from backends.cuda.every_kernel import PARTS, missed_by
 
 
-@pytest.mark.parametrize("capability", [90, 89, 75])
+@pytest.mark.parametrize("capability", [90, 89, 75, 70])
 def test_it_launches_the_whole_table(mocked, monkeypatch, capability):
     backend = mocked(capability)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)

@@ -18,7 +18,8 @@ HIDDEN = {
     "default": set(),
     "wgmma": {"int8_stream"},
     "mma": {"int8_stream", "int8_wgmma"},
-    "general": {"int8_stream", "int8_wgmma", "int8_mma"},
+    "turing": {"int8_stream"},
+    "general": {"int8_stream", "int8_wgmma", "int8_mma", "int8_turing"},
 }
 
 

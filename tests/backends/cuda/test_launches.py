@@ -104,17 +104,19 @@ def test_gathers(mocked, mock_driver, index_type):
 @pytest.mark.parametrize("split", [False, True], ids=["whole", "split"])
 @pytest.mark.parametrize("tiling", TILINGS, ids=lambda tiling: "-".join(map(str, tiling)))
 def test_tensor_core_product(mocked, mock_driver, tiling, split):
-    m, n, k, backend = 2 * tiling.tokens + 3, 132, 1152, mocked()
+    is_turing = tiling.function == "matmul4_turing"
+    m, n, k, backend = 2 * tiling.tokens + 3, 132, 1152, mocked(75 if is_turing else 90)
+    dtype, kind = (torch.float16, "f16") if is_turing else (torch.bfloat16, "bf16")
     plans = candidates(Problem(tiling.tokens, n, k, tiling.granule), backend.matmul4.limits)
     plan = next(plan for plan in plans if plan.tiling == tiling and (plan.splits > 1) == split)
-    case = on_cpu(m, n, k, blocksize=tiling.granule)._replace(bias=torch.zeros(n))
+    case = on_cpu(m, n, k, dtype, blocksize=tiling.granule)._replace(bias=torch.zeros(n))
     out = case.run(backend.with_plan(plan))
 
     multiply, *rest = mock_driver.launches
-    assert multiply.kernel == f"{tiling.function}_bf16_{tiling.tokens}_{tiling.granule}_{tiling.warp_rows}"
+    assert multiply.kernel == f"{tiling.function}_{kind}_{tiling.tokens}_{tiling.granule}_{tiling.warp_rows}"
     assert (multiply.geometry, multiply.attributes) == (
         (3, plan.groups, plan.splits, plan.threads, 1, 1, plan.shared_bytes),
-        1,
+        not is_turing,
     )
     bias = {**NO_BIAS, "values": at(case.bias), "is_f32": True}
     weight = {"scales": fields_of(case.scales), "bias": bias, "custom_codebook": 0}
@@ -123,7 +125,7 @@ def test_tensor_core_product(mocked, mock_driver, tiling, split):
     assert dealt(geometry["row_tiles"], plan.groups) == math.ceil(n / 16)
     assert dealt(geometry["k_stages"], plan.splits) == math.ceil(k / (128 << geometry["k_shift"]))
     assert geometry["stages"] * geometry["slot_bytes"] < plan.shared_bytes
-    if tiling.function == "matmul4_portable":
+    if tiling.family != "matmul4_hopper":
         has(multiply, x=at(case.x), packed=at(case.packed))
     else:
         x = Map(at(case.x), (128, m, k // 64), (2 * k, 128), (128, tiling.tokens, 2 * plan.k_warps), 3)
@@ -136,7 +138,7 @@ def test_tensor_core_product(mocked, mock_driver, tiling, split):
     if split:
         (add,) = rest
         assert multiply.arguments["partials"]
-        assert (add.kernel, add.geometry[0]) == ("sum_partials_bf16", math.ceil(m * n / 1024))
+        assert (add.kernel, add.geometry[0]) == (f"sum_partials_{kind}", math.ceil(m * n / 1024))
         has(
             add,
             partials=multiply.arguments["partials"],
@@ -163,7 +165,9 @@ def test_tensor_core_product(mocked, mock_driver, tiling, split):
         (90, "gemm", 1, torch.float32, "dequantize_4bit", False),
         (89, None, 192, torch.float16, "matmul4_portable", False),
         (89, None, 193, torch.float32, "dequantize_4bit", False),
-        (75, None, 8, torch.float16, "matmul4_general", False),
+        (75, None, 8, torch.float16, "matmul4_turing", False),
+        (75, None, 8, torch.bfloat16, "matmul4_general", False),
+        (70, None, 8, torch.float16, "matmul4_general", False),
         (75, None, 9, torch.float32, "dequantize_4bit", False),
     ],
 )

@@ -222,7 +222,7 @@ def test_two_graphs_at_once_repeat_bit_for_bit(route, case):
         assert all(torch.equal(output, expected) for output in outputs)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize(("n", "k"), [(200, 1024), (66, 192), (64, 77)])
 @pytest.mark.parametrize(
     "counts",

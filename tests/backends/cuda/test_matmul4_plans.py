@@ -9,13 +9,14 @@ from bnb_core.backends.cuda.matmul4 import planner
 from bnb_core.backends.cuda.matmul4.cost import ranked
 from bnb_core.backends.cuda.matmul4.plan import Limits, Problem, candidates
 from bnb_core.backends.cuda.matmul4.planner import Planner
-from bnb_core.plugins.cuda.table.matmul4 import HOPPER, PORTABLE
+from bnb_core.plugins.cuda.table.matmul4 import HOPPER, PORTABLE, TURING
 
 KB = 1024
 GPUS = {
     "H100": Limits(frozenset({PORTABLE, HOPPER}), 132, 227 * KB, 228 * KB),
     "A100": Limits(frozenset({PORTABLE}), 108, 163 * KB, 164 * KB, 80),
     "RTX-4090": Limits(frozenset({PORTABLE}), 128, 99 * KB, 100 * KB, 89),
+    "T4": Limits(frozenset({TURING}), 40, 64 * KB, 64 * KB, 75),
     "Orin-Nano": Limits(frozenset({PORTABLE}), 4, 163 * KB, 164 * KB, 87),
 }
 

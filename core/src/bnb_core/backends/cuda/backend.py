@@ -82,13 +82,13 @@ class CudaBackend(DriverOnly):
         return CudaBackend(lesser, self.matmul4.forced)
 
     def with_route(self, route: str) -> "CudaBackend":
-        """`portable` serves products as on an RTX card, and `general` as on a GPU before sm_80. With `gemm`, every
+        """`portable` serves products as on an RTX card, and `general` as on a GPU before sm_75. With `gemm`, every
         4-bit product dequantizes its weight for torch's GEMM."""
         if route == "gemm":
             return CudaBackend(self.gpu, "gemm")
         if route not in ("portable", "general"):
             raise ValueError(f"There is no route {route!r}; choose portable, general or gemm")
-        arch = "89" if route == "portable" else "75"
+        arch = "89" if route == "portable" else "70"
         without = [name for name, family in FAMILIES.items() if not family.builds_for(arch)]
         return self.limited(without=without, shared_bytes=_PORTABLE_SHARED_BYTES, dependent_launch=False)
 

@@ -17,10 +17,11 @@ from ....formats.weight8 import Weight8
 from ....plugins.cuda.table.int8 import TILE, WEIGHT
 from ...backend import Int8Product
 from ..codec import pack_bias
-from ..runtime.gpu import LENGTHS_KEPT, SHAPES_KEPT, Gpu
+from ..runtime.gpu import LENGTHS_KEPT, SHAPES_KEPT, TYPE_NAMES, Gpu
 from ..runtime.launcher import address, allocator
 from ..runtime.tensor_map import Placed, TensorMap
-from .plan import plan_dequantize, plan_product, plan_quantize
+from . import gemm
+from .plan import plan_dequantize, plan_product, plan_quantize, prefers_gemm
 
 # Up to this many codes share one allocation with the outlier list, which outlives the call.
 _SHARED_ELEMENTS = 2**16
@@ -84,15 +85,29 @@ class Int8Launcher:
         fields, maps = _pack_weight(codes_at, weight.scales.data_ptr(), pack_bias(bias)), Placed(codes_at)
 
         def product(x: Tensor, weight: Weight8, bias: Tensor | None) -> tuple[Tensor, Tensor | OutlierList | None]:
-            linear = linears(x.shape)
-            return linear(x, fields, maps) if linear else inherited(x, weight, bias)
+            linear: Linear | None = linears(x.shape)
+            if linear:
+                return linear(x, fields, maps)
+            return self._by_gemm(x, weight, bias, threshold) if x.numel() else inherited(x, weight, bias)
 
         return product
 
+    def _by_gemm(
+        self, x: Tensor, weight: Weight8, bias: Tensor | None, threshold: float
+    ) -> tuple[Tensor, OutlierList | None]:
+        rows = x.view(-1, x.shape[-1])
+        codes, scales, outliers = self.quantize_rows(rows, threshold)
+        out = x.new_empty(*x.shape[:-1], len(weight.codes))
+        quantized, results = Weight8(codes, scales), out.view(len(rows), -1)
+        gemm.multiply(self.dequantize_rows, rows, quantized, outliers, weight, bias, results)
+        return out, outliers
+
     def describe(self, x: Tensor, weight: Weight8) -> tuple[str, str]:
         """The kernel that reads the weight, and its launch."""
-        n, k = weight.codes.shape
-        launch = plan_product(self.gpu, x.dtype, math.prod(x.shape[:-1]), n, k, weight.codes.data_ptr() % 16).launch
+        m, (n, k) = math.prod(x.shape[:-1]), weight.codes.shape
+        if prefers_gemm(self.gpu, x.dtype, m):
+            return f"int8_dequantize_{TYPE_NAMES[gemm.operand_type(x.dtype)]}", "dequantize, then torch's GEMM"
+        launch = plan_product(self.gpu, x.dtype, m, n, k, weight.codes.data_ptr() % 16).launch
         return launch.kernel.name, str(launch)
 
     def quantize_rows(self, x: Tensor, threshold: float) -> tuple[Tensor, Tensor, OutlierList | None]:
@@ -184,8 +199,9 @@ class Int8Launcher:
     def _bind_linear(
         self, dtype: torch.dtype, n: int, k: int, misalignment: int, threshold: float, x_shape: torch.Size
     ) -> Linear | None:
+        """None if no product kernel serves."""
         m, new = math.prod(x_shape[:-1]), partial(allocator, self.gpu.index)
-        if not m:
+        if not m or prefers_gemm(self.gpu, dtype, m):
             return None
         # TMA is slow to make up the missing rows of a tile.
         readable = m if m <= 32 else ceil_div(m, TILE) * TILE

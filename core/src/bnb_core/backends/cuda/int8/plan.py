@@ -18,7 +18,10 @@ _SCAN_ROWS, _SCAN_ELEMENTS = 64, 2**18 - 1
 _LONGEST_TENSOR_CORE_ROW = 2**17 - 16
 # From this many input rows on, up to this many outlier columns are gathered once for all of Hopper's tiles.
 _GATHER_ROWS, _GATHERED_COLUMNS = 256, 512
-_MMA_BYTES = table.MMA_STAGES * 2 * TILE * TILE + table.STAGE_ALIGNMENT
+# Without tensor cores for int8, torch's GEMM serves more input rows than this.
+_MOST_GENERAL_ROWS = 96
+_STAGE_BYTES = 2 * TILE * TILE
+_MMA_BYTES = table.MMA_STAGES * _STAGE_BYTES + table.STAGE_ALIGNMENT
 _WGMMA_BYTES = table.WGMMA_RING_BYTES + table.STAGE_ALIGNMENT
 
 
@@ -69,10 +72,11 @@ def _stream(gpu: Gpu, kind: str, m: int, n: int, k: int) -> ProductPlan:
     tokens, rows, resident = (8, 16, 28) if m <= 8 else (16, 16, 28) if m <= 16 else (32, 32, 16)
     ctas, steps = ceil_div(n, rows) * ceil_div(m, tokens), ceil_div(k, table.STREAM_STEP)
     # Warps share out a row evenly, as many as let all CTAs be resident at once.
-    most = max(2, min(resident * gpu.multiprocessors // ctas, table.STREAM_THREADS // 32))
+    warp_bytes = 4 * tokens * (rows + table.STREAM_PADDING)
+    resident = min(resident, gpu.shared_per_block // warp_bytes)
+    most = max(2, min(resident * gpu.multiprocessors // ctas, resident, table.STREAM_THREADS // 32))
     warps = ceil_div(steps, ceil_div(steps, most))
-    shared_bytes = 4 * warps * tokens * (rows + table.STREAM_PADDING)
-    return ProductPlan(_launch(gpu, f"int8_stream_{kind}_{tokens}", ctas, 32 * warps, shared_bytes))
+    return ProductPlan(_launch(gpu, f"int8_stream_{kind}_{tokens}", ctas, 32 * warps, warps * warp_bytes))
 
 
 def _wgmma(gpu: Gpu, kind: str, m: int, n: int, k: int) -> ProductPlan:
@@ -88,10 +92,22 @@ def _wgmma(gpu: Gpu, kind: str, m: int, n: int, k: int) -> ProductPlan:
     return ProductPlan(launch, uses_maps=True, gather=gather, capacity=min(_GATHERED_COLUMNS, k // 4))
 
 
+def _has_tiles(gpu: Gpu) -> bool:
+    return not gpu.families.isdisjoint(("int8_turing", "int8_mma"))
+
+
+def prefers_gemm(gpu: Gpu, dtype: torch.dtype, m: int) -> bool:
+    """Whether decoding both operands for torch's GEMM beats the general kernel.
+
+    From sm_70 on that kernel has `dp4a`, which is quicker than a GEMM of any type but float16.
+    """
+    return m > _MOST_GENERAL_ROWS and not _has_tiles(gpu) and (dtype is torch.float16 or gpu.arch < 70)
+
+
 def plan_product(gpu: Gpu, dtype: torch.dtype, m: int, n: int, k: int, misalignment: int) -> ProductPlan:
     """`misalignment` is zero if both matrices start at a multiple of 16 bytes."""
     kind, families = TYPE_NAMES.get(dtype, "i32"), gpu.families
-    if misalignment or k % 16 or k > _LONGEST_TENSOR_CORE_ROW or "int8_mma" not in families:
+    if misalignment or k % 16 or k > _LONGEST_TENSOR_CORE_ROW or not _has_tiles(gpu):
         ctas = ceil_div(m, table.GENERAL_TOKENS) * ceil_div(n, table.GENERAL_ROWS * table.GENERAL_THREADS // 32)
         launch = _launch(gpu, f"int8_general_{kind}", ctas, table.GENERAL_THREADS)
         return ProductPlan(launch, may_overlap=False)
@@ -102,6 +118,6 @@ def plan_product(gpu: Gpu, dtype: torch.dtype, m: int, n: int, k: int, misalignm
         return _stream(gpu, kind, m, n, k)
     if hopper:
         return _wgmma(gpu, kind, m, n, k)
-    return ProductPlan(
-        _launch(gpu, f"int8_mma_{kind}", ceil_div(m, TILE) * ceil_div(n, TILE), table.MMA_THREADS, _MMA_BYTES)
-    )
+    family, shared_bytes = ("int8_mma", _MMA_BYTES) if "int8_mma" in families else ("int8_turing", _STAGE_BYTES)
+    tiles = ceil_div(m, TILE) * ceil_div(n, TILE)
+    return ProductPlan(_launch(gpu, f"{family}_{kind}", tiles, table.MMA_THREADS, shared_bytes))

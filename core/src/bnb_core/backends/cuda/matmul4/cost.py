@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ....plugins.cuda.table.matmul4 import PORTABLE, TILINGS, TMA, WARP_K, WGMMA
+from ....plugins.cuda.table.matmul4 import PORTABLE, TILINGS, TMA, TURING, WARP_K, WGMMA
 from .architectures import slowness
 from .plan import (
     FUNCTIONS,
@@ -69,6 +69,8 @@ class GemmCosts(NamedTuple):
 
 # fmt: off
 COSTS = {
+    TURING: Costs(40.8, 1.31, 488, 7.01, 0.345, 0.135, 1.06, 784,
+                  0.00476, 2920, 7.31, 0.00316, 10.5, 0.0402, 1440, 0.0014),
     PORTABLE: Costs(40.8, 1.31, 488, 7.01, 0.345, 0.135, 1.06, 784,
                     0.00476, 2920, 7.31, 0.00316, 10.5, 0.0402, 1440, 0.0014),
     TMA: Costs(27.9, 1.56, 248, 5.74, 0.104, 0.0757, 1.17, 784,

@@ -14,7 +14,15 @@ from torch import Tensor
 
 from ....formats.sizes import ceil_div
 from ....formats.weight4 import Epilogue, Weight4
-from ....plugins.cuda.table.matmul4 import GENERAL_THREADS, GENERAL_TOKENS, PORTABLE, SUM_OUTPUTS, SUM_THREADS, WEIGHT
+from ....plugins.cuda.table.matmul4 import (
+    GENERAL_THREADS,
+    GENERAL_TOKENS,
+    HOPPER,
+    SUM_OUTPUTS,
+    SUM_THREADS,
+    TURING,
+    WEIGHT,
+)
 from ...backend import Product
 from ..codec import CODEBOOKS, dequantize_4bit, pack_bias, pack_scales
 from ..runtime.gpu import LENGTHS_KEPT, SHAPES_KEPT, TYPE_NAMES, Gpu
@@ -158,9 +166,13 @@ class Matmul4Launcher:
         is_tuned = not (self.forced or x.data_ptr() % 16) and self._tuned(form, m)
         return choice.kernel, f"{choice} (tuned)" if is_tuned else str(choice)
 
+    def _has_tiles(self, form: Form) -> bool:
+        """Whether tensor cores can read this form. Turing's have no bfloat16."""
+        return bool(form.granule) and (form.dtype is torch.float16 or TURING not in self.gpu.families)
+
     def candidates(self, form: Form, m: int) -> Iterator[Candidate]:
         """Every way to multiply `m` aligned rows by one weight, the likeliest first. `bnb-core tune` times these."""
-        if form.granule:
+        if self._has_tiles(form):
             yield from by_estimate(Problem(m, form.n, form.k, form.granule), self.limits)
         if m <= _MOST_GENERAL_TOKENS_TRIED:
             yield "general"
@@ -169,7 +181,8 @@ class Matmul4Launcher:
     def default(self, form: Form, m: int, aligned: bool = True) -> Candidate:
         """What serves a product that is neither forced nor tuned."""
         _, experts, n, k, granule, _, has_codebook = form
-        plan = self._planner(n, k, granule, experts, not has_codebook).plan(m) if aligned and granule else None
+        fits = aligned and self._has_tiles(form)
+        plan = self._planner(n, k, granule, experts, not has_codebook).plan(m) if fits else None
         return plan or ("general" if m <= _MOST_GENERAL_TOKENS * experts else "gemm")
 
     def _tuned(self, form: Form, m: int) -> Candidate | None:
@@ -182,7 +195,7 @@ class Matmul4Launcher:
     def choose(self, form: Form, m: int, aligned: bool) -> Choice:
         """For `m` rows of input, which start at a multiple of 16 bytes if `aligned`."""
         dtype, experts, n, k, granule, _, has_codebook = form
-        kind, fits = TYPE_NAMES[dtype], aligned and granule
+        kind, fits = TYPE_NAMES[dtype], aligned and self._has_tiles(form)
         if isinstance(plan := self.forced, Plan) and not (fits and plan.serves(Problem(m, n, k, granule), self.limits)):
             raise ValueError(
                 f"The forced plan ({plan}) does not fit {m} rows of {dtype} by a weight of {n} by {k}. "
@@ -237,7 +250,7 @@ class Matmul4Launcher:
             bind, grid, plan.threads, plan.shared_bytes, dependent, gain=GAINS[quant_type], geometry=plan.geometry
         )
         x_map = weight_map = None
-        if plan.tiling.family != PORTABLE:
+        if plan.tiling.family == HOPPER:
             x_map = TensorMap(gpu.device, m, 2 * k, 128, plan.stored_tokens, 2 * plan.k_warps)
             weight_map = packed_map(plan.rows, plan.k_warps)
         if plan.splits == 1:

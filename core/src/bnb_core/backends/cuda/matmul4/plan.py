@@ -21,6 +21,7 @@ from ....plugins.cuda.table.matmul4 import (
     SUM_OUTPUTS,
     SUM_PADDING,
     TILINGS,
+    TURING,
     WGMMA,
     Tiling,
 )
@@ -41,7 +42,9 @@ _K_WARPS = np.array([1.0, 2, 4, 8, 16])
 # What `TILINGS` holds, by the number of a tiling.
 TOKENS, WARP_ROWS, MAX_WARPS = np.array([(each.tokens, each.warp_rows, each.max_warps) for each in TILINGS], float).T
 FUNCTIONS = np.array([each.function for each in TILINGS])
-IS_PORTABLE, IS_WGMMA = FUNCTIONS == PORTABLE, FUNCTIONS == WGMMA
+IS_TURING, IS_WGMMA = FUNCTIONS == TURING, FUNCTIONS == WGMMA
+# Turing's kernel is laid out like the portable one: all its warps copy, and all multiply.
+IS_PORTABLE = (FUNCTIONS == PORTABLE) | IS_TURING
 
 
 class Limits(NamedTuple):
@@ -213,13 +216,16 @@ def lay_out(problems: Sequence[Problem], limits: Limits, most_tokens: Mapping[st
     # cp.async refills a slot a stage after its use, so it needs one more.
     in_flight = np.maximum(3 + portable, np.floor(_RING_BYTES / (k_warps * w_plane)))
     useful = np.minimum(np.minimum(cover(k_stages, splits) + portable, 4), in_flight)
+    # On Turing the stage in flight is in registers, so one slot is enough.
+    turing = IS_TURING[tiling]
+    useful = np.where(turing, np.minimum(cover(k_stages, splits), 2), useful)
     staged_sums = 4 * k_warps * stored_tokens * (covered_rows + SUM_PADDING)
     # As many stages as fit with two CTAs on a multiprocessor, and with one.
     two_ctas = limits.shared_per_multiprocessor // 2 - SHARED_RESERVED_PER_CTA
     budgets = np.array(sorted([two_ctas, limits.shared_per_block]), float)[:, None]
     stages = np.minimum(useful, np.floor((budgets - SLOTS_OFFSET) / slot))
     shared_bytes = np.maximum(SLOTS_OFFSET + stages * slot, PAIR_TABLE_OFFSET + staged_sums)
-    runs = (stages >= np.minimum(useful, 2)) & (shared_bytes <= budgets)
+    runs = (stages >= np.minimum(useful, 2 - turing)) & (shared_bytes <= budgets)
     runs &= (warps <= MAX_WARPS[tiling]) & (splits <= k_stages)
     runs[1] &= ~runs[0] | (stages[0] != stages[1])
     # Once a number of warps along K does not fit, more are not tried.

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from ....formats.sizes import ceil_div
-from ....plugins.cuda.table.matmul4 import HOPPER, PORTABLE
+from ....plugins.cuda.table.matmul4 import HOPPER, PORTABLE, TURING
 from .cost import estimates, loses_to_gemm
 from .plan import Candidates, Limits, Plan, Problem, lay_out
 
 # Up to the first number of tokens a family's kernels serve, and above the second torch's GEMM does, on dequantized
 # weights. Between them the model decides, by the shape and the architecture.
-_CLOSE_TOKENS = {HOPPER: 256, PORTABLE: 64}
-_MOST_TOKENS = {HOPPER: 2048, PORTABLE: 512}
+_CLOSE_TOKENS = {HOPPER: 256, PORTABLE: 64, TURING: 64}
+_MOST_TOKENS = {HOPPER: 2048, PORTABLE: 512, TURING: 512}
 # Above this, a portable kernel is no rival for one of Hopper's.
 _MOST_RIVAL_TOKENS = 192
 # This many numbers of tokens are planned together, or of tokens that leave some experts idle.

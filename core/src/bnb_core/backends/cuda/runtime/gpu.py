@@ -35,9 +35,10 @@ class Gpu:
         self.multiprocessors = device.attribute(driver.MULTIPROCESSOR_COUNT)
         self.shared_per_block = device.attribute(driver.MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
         self.shared_per_multiprocessor = device.attribute(driver.MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)
+        self.arch = plugin.arch_for(capability)  # of the code
         self.families = plugin.families_for(capability)
         # It is the code that must be sm_90 or later: older code compiled from PTX would not wait.
-        self.has_dependent_launch = plugin.arch_for(capability) >= 90
+        self.has_dependent_launch = self.arch >= 90
         self._modules: dict[str, c_void_p] = {}
         self._launchers: dict[str, Launcher] = {}
         self._used: set[str] | None = None

@@ -79,9 +79,10 @@ FAMILIES = (
         "int8_stream",
         _products("int8_stream", STREAM_THREADS, min_blocks=2, tokens=(8, 16))
         + _products("int8_stream", STREAM_THREADS, tokens=(32,)),
-        lowest_arch=80,
+        lowest_arch=75,
         constants={"kStep": STREAM_STEP, "kPadding": STREAM_PADDING},
     ),
+    Family("int8_turing", _products("int8_turing", MMA_THREADS, min_blocks=2), only_arch="75", constants=_TILES),
     Family(
         "int8_mma",
         _products("int8_mma", MMA_THREADS, min_blocks=2),

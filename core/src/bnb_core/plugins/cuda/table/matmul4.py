@@ -17,7 +17,7 @@ PAIR_TABLE_OFFSET = 2048
 SLOTS_OFFSET = PAIR_TABLE_OFFSET + 256 * 32 * 4
 SUM_PADDING = 8  # the most words that pad a token's staged sums
 
-PORTABLE, HOPPER = "matmul4_portable", "matmul4_hopper"
+TURING, PORTABLE, HOPPER = "matmul4_turing", "matmul4_portable", "matmul4_hopper"
 
 
 class Tiling(NamedTuple):
@@ -31,7 +31,11 @@ class Tiling(NamedTuple):
 
     @property
     def family(self) -> str:
-        return PORTABLE if self.function == PORTABLE else HOPPER
+        return self.function if self.function in (TURING, PORTABLE) else HOPPER
+
+    @property
+    def types(self) -> tuple[str, ...]:
+        return ("f16",) if self.function == TURING else HALVES
 
 
 TMA, WGMMA = "matmul4_tma", "matmul4_wgmma"
@@ -53,6 +57,12 @@ TILINGS = (
     Tiling(WGMMA, 160, 64, 16, 16),
     Tiling(WGMMA, 192, 64, 16, 12),
     Tiling(WGMMA, 224, 64, 16, 12),
+    Tiling(TURING, 8, 64, 32, 16),
+    Tiling(TURING, 16, 64, 32, 12),
+    Tiling(TURING, 32, 64, 32, 12),
+    Tiling(TURING, 64, 64, 32, 8),
+    Tiling(TURING, 8, 32, 32, 16),
+    Tiling(TURING, 32, 32, 32, 12),
 )
 
 # What differs between layers of one shape, but for the packed codes. `custom_codebook` may be null.
@@ -90,7 +100,7 @@ def _tiled(family: str, operands: str) -> tuple[Kernel, ...]:
             f"{operands}, {_PRODUCT}, f32 gain, f32* partials, Geometry geometry",
             structs=(PRODUCT, GEOMETRY),
             max_threads=32 * tiling.max_warps,
-            T=HALVES,
+            T=tiling.types,
             tokens=[tiling.tokens],
             granule=[tiling.granule],
             warp_rows=[tiling.warp_rows],
@@ -118,6 +128,7 @@ FAMILIES = (
         ),
         constants={"kSumOutputs": SUM_OUTPUTS},
     ),
+    Family(TURING, _tiled(TURING, _POINTERS), only_arch="75", constants=_TILE_CONSTANTS),
     Family(PORTABLE, _tiled(PORTABLE, _POINTERS), lowest_arch=80, constants=_TILE_CONSTANTS),
     Family(HOPPER, _tiled(HOPPER, "TensorMap x, TensorMap packed"), only_arch="90a", constants=_TILE_CONSTANTS),
 )
