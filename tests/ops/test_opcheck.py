@@ -39,6 +39,7 @@ def arguments(name, device):
         "gemv_4bit": (x, packed, [8, 64], state.absmax, state.code, 64),
         "gemm_4bit": (x, packed, [8, 64], nested.state2.absmax, 64, "nf4", bias, *second_level),
         "gemm_4bit_transposed": (x[:, :8], packed, [8, 64], "nf4", w[0], state.code, *nested.scales()),
+        "gemm_4bit_int8": (x, packed, [8, 64], "nf4", bias, False, *nested.scales()),
         "grouped_gemm_4bit": (x, packed, [2, 4, 64], indices[1:].int(), "nf4", False, *nested.scales()),
         "gather_4bit": (indices, packed, [8, 64], "nf4", torch.float16, *nested.scales()),
         "gather_int8": (indices, w8, w_scales, torch.float16),

@@ -9,25 +9,6 @@ constexpr int kConsumers = kTileWarps * kWarp, kProducers = kThreads - kConsumer
 
 DEVICE int stages_for(i32 outliers) { return (outliers + kWarp - 1) / kWarp; }
 
-// A place in the ring of stages. The producers and the consumers each keep their own.
-template <int kStages, int kStageBytes>
-struct Ring {
-  u8* memory;
-  u32 barriers;  // kStages that tell of a full stage, then kStages that tell of an empty one
-  u32 index, lap;
-
-  DEVICE u8* pointer() const { return memory + index * kStageBytes; }
-  DEVICE u32 stage() const { return shared_address(pointer()); }
-  DEVICE u32 full() const { return barriers + 8 * index; }
-  DEVICE u32 empty() const { return barriers + 8 * (kStages + index); }
-  DEVICE void wait_until_full() const { wait_for_phase(full(), lap); }
-  DEVICE void wait_until_empty() const { wait_for_phase(empty(), lap ^ 1); }
-  DEVICE void advance() {
-    index = index + 1 == kStages ? 0 : index + 1;
-    lap ^= index == 0;
-  }
-};
-
 // Copies the first `capacity` outlier columns of the input, and below it those of the weight, into a matrix of
 // tf32 with zeros up to a multiple of 32 columns. Every tile would otherwise pick them out of memory again.
 //

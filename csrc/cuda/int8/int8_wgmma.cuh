@@ -1,9 +1,30 @@
-// The PTX instructions that only int8_wgmma.cu uses (sm_90a).
+// What Hopper's int8 products share: their ring of stages, and some PTX instructions (sm_90a).
 #pragma once
 
+#include "ptx/ptx.cuh"
+#include "ptx/tma.cuh"
 #include "ptx/wgmma.cuh"
 
 namespace bnb {
+
+// A place in the ring of stages. The producers and the consumers each keep their own.
+template <int kStages, int kStageBytes>
+struct Ring {
+  u8* memory;
+  u32 barriers;  // kStages that tell of a full stage, then kStages that tell of an empty one
+  u32 index, lap;
+
+  DEVICE u8* pointer() const { return memory + index * kStageBytes; }
+  DEVICE u32 stage() const { return shared_address(pointer()); }
+  DEVICE u32 full() const { return barriers + 8 * index; }
+  DEVICE u32 empty() const { return barriers + 8 * (kStages + index); }
+  DEVICE void wait_until_full() const { wait_for_phase(full(), lap); }
+  DEVICE void wait_until_empty() const { wait_for_phase(empty(), lap ^ 1); }
+  DEVICE void advance() {
+    index = index + 1 == kStages ? 0 : index + 1;
+    lap ^= index == 0;
+  }
+};
 
 // sums (64 x 8 kTiles) += a * b^T over 32 bytes of shared memory: as codes or as tf32, by the type of the sums.
 template <typename Sum, int kTiles>

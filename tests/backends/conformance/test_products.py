@@ -137,7 +137,7 @@ def test_the_check_finds_a_few_zeroed_outputs():
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize(("n", "k"), SHAPES)
-def test_int8_is_a_permission_for_one_call_and_not_for_its_gradient(device, n, k, dtype):
+def test_int8_is_a_permission_for_one_call_and_keeps_short_gradients_exact(device, n, k, dtype):
     packed, state = F.quantize_nf4(torch.randn(n, k, device=device) / k**0.5)
     dense = F.dequantize_4bit(packed, state).double()
     for m in 1, 20, 130:

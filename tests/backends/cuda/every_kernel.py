@@ -17,6 +17,7 @@ from bnb_core.backends import open_backend, using
 from bnb_core.backends.cuda.matmul4.plan import WARP_K, Problem, candidates
 from bnb_core.backends.cuda.runtime.gpu import TYPE_NAMES
 from bnb_core.backends.cuda.runtime.launcher import Launcher
+from bnb_core.formats.rotation import LowRank
 from bnb_core.formats.weight4 import Epilogue, Form4, Weight4
 from bnb_core.formats.weight8 import Weight8
 from bnb_core.ops.checks import FLOATS
@@ -135,6 +136,19 @@ def int8_products(backend, device):
         route.integer_product(codes, weight.codes, torch.empty(m, n, dtype=torch.int32, device=device))
 
 
+def rotated_products(backend, device):
+    if "rotated" not in backend.gpu.families:
+        return
+    for dtype, (n, k, rank) in itertools.product(FLOATS, [(64, 64, 1), (448, 320, 70), (192, 1088, 8)]):
+        # With so few multiprocessors, each takes several tiles, and wide ones too.
+        route, weight = backend.limited(multiprocessors=2), packed_weight(device, (n, k), nested=n > 64)
+        for transposed, (outputs, width) in enumerate([(n, k), (k, n)]):
+            operands = route.rotate_input(noise(device, dtype, 300, width)), route.rotate_4bit(weight, transposed)
+            extra = LowRank(noise(device, dtype, 300, rank), noise(device, dtype, rank, outputs).T)
+            total = route.rotated_product(*operands, noise(device, dtype, outputs), dtype, extra)
+            route.rotated_product(*operands, None, dtype, None, total)
+
+
 def optimizers(backend, device):
     def step(name, longest=4101, dtypes=FLOATS, **options):
         layouts = [lambda w: w(longest), lambda w: w(33, 17).t(), lambda w: w(260)[1:]]
@@ -159,7 +173,8 @@ def optimizers(backend, device):
 
 
 PARTS = {
-    part.__name__: part for part in (codecs, gathers, tilings, general_products, experts, int8_products, optimizers)
+    part.__name__: part
+    for part in (codecs, gathers, tilings, general_products, experts, int8_products, rotated_products, optimizers)
 }
 
 

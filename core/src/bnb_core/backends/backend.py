@@ -7,11 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..formats import rotation
 from ..formats.optimizer_step import Batch, Settings
 from ..formats.scales import Nested, Scales
 from ..formats.weight4 import Epilogue, Form4, Weight4
 from ..formats.weight8 import OutlierList, Weight8
-from .reference import blockwise, composed, four_bit, gather, int8, optim
+from .reference import blockwise, composed, four_bit, gather, int8, optim, rotated
 
 # A prepared product takes the operands that it was prepared with: (x, weight, starts, epilogue) or (x, weight, bias).
 # It serves any contiguous `x` of that dtype, device and width, whatever its rows and alignment, and any such `starts`,
@@ -105,6 +106,32 @@ class Backend:
         self.dequantize_4bit(weight, dense)
         total.addmm_(x, dense)
 
+    # The 4-bit product on int8 tensor cores, as in `formats.rotation`. Only what `rotates` accepts comes here.
+
+    # With fewer rows of input, rounding the weight takes longer than the product saves.
+    fewest_rotated_rows = 512
+
+    def rotates(self, rows: int, weight: Weight4) -> bool:
+        """Whether a product that may round to 8 bits goes this way. A subclass needs kernels for that to pay."""
+        return self.name == Backend.name and rows >= self.fewest_rotated_rows and rotation.fits(weight)
+
+    def rotate_input(self, x: Tensor) -> Weight8:
+        """Of a matrix. An override may append columns of zeros, and then `rotate_4bit` as many of any value."""
+        return rotated.rotate_rows(x)
+
+    def rotate_4bit(self, weight: Weight4, transposed: bool) -> Weight8:
+        dense = weight.scales.absmax.new_empty(weight.shape, dtype=torch.float32)
+        self.dequantize_4bit(weight, dense)
+        return rotated.rotate_rows(dense.T if transposed else dense)
+
+    def rotated_product(
+        self, rows: Weight8, weight: Weight8, bias: Tensor | None, dtype: torch.dtype,
+        extra: rotation.LowRank | None = None, total: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
+        """rows·weightᵀ + bias + extra. Given `total`, an earlier result, it adds to that in place."""
+        y = int8.product(*rows, *weight, None if bias is None else bias.detach().view(-1), dtype)
+        return rotated.with_terms(y, extra, total)
+
     # LLM.int8. Tensors are matrices, but for scales and biases.
 
     def quantize_rows(self, x: Tensor, threshold: float) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -167,6 +194,10 @@ class Backend:
 
     def route_matmul4(self, x: Tensor, weight: Weight4, *, starts: Tensor | None = None) -> Route:
         return Route(Backend.name)
+
+    def route_rotated(self, x: Tensor, weight: Weight4) -> Route:
+        """For a matrix `x` that this backend `rotates`."""
+        return Route(Backend.name, plan=rotation.DESCRIPTION)
 
     def route_int8(self, x: Tensor, weight: Weight8, threshold: float) -> Route:
         return Route(Backend.name)

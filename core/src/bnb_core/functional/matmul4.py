@@ -67,7 +67,8 @@ def matmul_4bit(
 ) -> Tensor:
     """A·Wᵀ + bias in A's dtype, where `B` is the packed W or its `.t()`, and `quant_state.shape` is W's.
 
-    `int8` permits rounding A and W's values to 8 bits where that is faster. It adds an error of about 1%.
+    `int8` permits rounding A and W's values to 8 bits where that is faster, here and in the gradient. It adds an
+    error of about 1%.
     """
     if quant_state is None:
         raise ValueError("matmul_4bit needs quant_state; pass the one that quantize_4bit returned with B")

@@ -104,5 +104,7 @@ def _layer(layer: nn.Module, rows: int, dtype: torch.dtype | None) -> tuple[str,
         return subject, backend.route_int8(x, weight, layer.state.threshold)
     assert state is not None
     starts = x.new_empty(shape[0] - 1, dtype=torch.int32) if isinstance(layer, GroupedLinear4bit) else None
-    route = backend.route_matmul4(x, checked_weight(state.weight(data.detach()), x.device), starts=starts)
-    return f", {state.quant_type}{subject}", route
+    packed, subject = checked_weight(state.weight(data.detach()), x.device), f", {state.quant_type}{subject}"
+    if isinstance(layer, Linear4bit) and layer.int8 and backend.rotates(rows, packed):
+        return subject, backend.route_rotated(x, packed)
+    return subject, backend.route_matmul4(x, packed, starts=starts)

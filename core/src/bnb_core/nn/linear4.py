@@ -22,8 +22,10 @@ class Linear4bit(Module4bit, nn.Linear):
 
     The input is cast to `compute_dtype` and the result cast back. Left unset, `compute_dtype` becomes
     that of the first input, unless that is float16. Under autocast, its dtype takes the place of float32.
-    `compress_statistics` quantizes the scales too.
+    `compress_statistics` quantizes the scales too. The attribute `int8` is passed on as that of `matmul_4bit`.
     """
+
+    int8 = False
 
     def __init__(
         self,
@@ -85,7 +87,7 @@ class Linear4bit(Module4bit, nn.Linear):
         with plain_tensors():
             if state.absmax.device != weight.device:  # saves a call
                 follow(state, weight)
-            y = matmul4(x, state.weight(weight), bias)
+            y = matmul4(x, state.weight(weight), bias, False, None, self.int8)
         return y if dtype is input_dtype else y.to(input_dtype)
 
     def _check_input(self, x: Tensor) -> None:

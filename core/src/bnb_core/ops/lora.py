@@ -18,6 +18,7 @@ from ..backends import backend_on
 from ..formats.four_bit_types import FOUR_BIT_TYPES
 from ..formats.scales import Scales
 from ..formats.weight4 import Weight4
+from . import lora_int8
 from .checks import check_weight_memory
 from .gradients import bias_gradient
 from .library import needs_dispatcher
@@ -26,25 +27,30 @@ from .matmul4_checks import checked_operands
 
 _TYPES = tuple(FOUR_BIT_TYPES)
 # Operators take each weight as this many tensors and this many numbers.
-_TENSORS, _NUMBERS = 5, 5
+_TENSORS, _NUMBERS = 5, 6
 
 # A layer in values that torch.compile can put in a graph: what `flat_weight` returns, the bias, and for each adapter
 # its A, its B and its scaling.
 Layer = tuple[list[Tensor | None], list[int], Tensor | None, list[tuple[Tensor, Tensor, float]]]
 
 
-def flat_weight(weight: Weight4) -> tuple[list[Tensor | None], list[int]]:
+def flat_weight(weight: Weight4, int8: bool = False) -> tuple[list[Tensor | None], list[int]]:
+    """`int8` is that of `matmul4`."""
     packed, (blocksize, absmax, codes, book, offset, group), (n, k), quant_type, _ = weight
-    return [packed, absmax, codes, book, offset], [n, k, _TYPES.index(quant_type), blocksize, group]
+    return [packed, absmax, codes, book, offset], [n, k, _TYPES.index(quant_type), blocksize, group, int(int8)]
 
 
 def _weights(tensors: Sequence[Any], numbers: Sequence[int]) -> list[Weight4]:
     weights = []
     for index in range(len(numbers) // _NUMBERS):
         packed, *scales = tensors[index * _TENSORS : (index + 1) * _TENSORS]
-        n, k, kind, blocksize, group = numbers[index * _NUMBERS : (index + 1) * _NUMBERS]
+        n, k, kind, blocksize, group, _ = numbers[index * _NUMBERS : (index + 1) * _NUMBERS]
         weights.append(Weight4(packed, Scales(blocksize, *scales, group), (n, k), _TYPES[kind]))  # type: ignore[call-arg]
     return weights
+
+
+def _may_round(numbers: Sequence[int]) -> bool:
+    return all(numbers[_NUMBERS - 1 :: _NUMBERS])
 
 
 def lora_linear4(
@@ -136,10 +142,12 @@ def _input_gradient(
 def _products(
     x: Tensor, hidden: Tensor, ups: list[Tensor], biases: list[Tensor | None], tensors: list[Any], numbers: list[int]
 ) -> list[Tensor]:
-    ys, start = [], 0
+    ys, start, weights, int8 = [], 0, _weights(tensors, numbers), _may_round(numbers)
     with torch.no_grad():
-        for weight, up, bias in zip(_weights(tensors, numbers), ups, biases, strict=True):
-            y, (n, rank) = matmul4(x, weight, bias), up.shape
+        if int8 and lora_int8.serves(hidden, weights):
+            return lora_int8.products(x, hidden, ups, biases, weights)
+        for weight, up, bias in zip(weights, ups, biases, strict=True):
+            y, (n, rank) = matmul4(x, weight, bias, int8=int8), up.shape
             y.view(len(hidden), n).addmm_(hidden.narrow(1, start, rank), up.T)
             ys.append(y)
             start += rank
@@ -149,8 +157,11 @@ def _products(
 def _transposed_sum(
     grads: list[Tensor], of_hidden: Tensor, down: Tensor | None, tensors: list[Any], numbers: list[int]
 ) -> Tensor:
-    pairs, backend = list(zip(grads, _weights(tensors, numbers), strict=True)), backend_on(of_hidden.device)
+    weights = _weights(tensors, numbers)
+    pairs, backend = list(zip(grads, weights, strict=True)), backend_on(of_hidden.device)
     with torch.no_grad():
+        if _may_round(numbers) and lora_int8.serves(of_hidden, weights):
+            return lora_int8.transposed_sum(grads, of_hidden, down, weights)
         if down is None:
             total = matmul4(*pairs.pop(), None, True)
         else:  # autocast leaves a product alone if it has `out`

@@ -9,6 +9,7 @@ from torch import Tensor, is_grad_enabled
 
 from .._released.paths import keep_old_names
 from ..backends import backend_on
+from ..backends.reference.composed import rotated_product
 from ..formats.scales import Scales
 from ..formats.weight4 import Epilogue, Weight4
 from .checks import check_memory, check_weight_memory, copy_into
@@ -30,7 +31,9 @@ _new = tuple.__new__
 
 P = ParamSpec("P")
 # The arguments of `matmul4`.
-_Call = tuple[Tensor, Weight4, Tensor | None, bool, Tensor | None]
+_Call = (
+    tuple[Tensor, Weight4, Tensor | None, bool, Tensor | None] | tuple[Tensor, Weight4, Tensor | None, bool, None, bool]
+)
 
 
 def matmul4(
@@ -40,15 +43,14 @@ def matmul4(
     """x·Wᵀ + bias, or x·W + bias if `transposed`, with gradients for `x` and the bias.
 
     With `starts`, W is a stack, the e-th piece of `x.tensor_split(starts)` goes to W[e], and there is no bias.
-    `int8` permits rounding to 8 bits. Gradients, and calls through torch's dispatcher, make no use of it.
+    `int8` permits rounding to 8 bits, here and in the input's gradient.
     """
     if starts is not None and (bias is not None or weight.codebook is not None):
         raise ValueError("A product with a stack of experts takes no codebook, and no bias; add that to its result")
     if needs_dispatcher(x, weight.packed, bias):
-        return _by_operator(x, weight, bias, transposed, starts)
+        return _by_operator(x, weight, bias, transposed, starts, int8)
     if is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
-        run = functools.partial(_flat, int8=True) if int8 else _flat
-        y: Tensor = differentiable(run, _FLAT, x, bias, transposed, starts, *_flatten(weight))
+        y: Tensor = differentiable(_flat, _FLAT, x, bias, transposed, starts, int8, *_flatten(weight))
         return y
     return _product(x, weight, bias, transposed, starts, int8)
 
@@ -76,6 +78,8 @@ def _product(
         weight, dense_bias = checked_operands(x, weight, bias, transposed, starts)
         epilogue = None if dense_bias is None else Epilogue(dense_bias)
         product = backend.prepare_matmul4(x, weight, transposed=transposed, starts=starts, epilogue=epilogue, int8=int8)
+        if int8:
+            product = functools.partial(rotated_product, backend, transposed, product)
         # An operand that was copied for this call does not last.
         if all(dense is given for dense, given in zip((*weight.tensors, dense_bias), operands, strict=True)):
             remember(absmax, transposed, facts, product)
@@ -98,26 +102,28 @@ def _joined(packed: Tensor, shape: Sequence[int], quant_type: str, codebook: Ten
     return Weight4(packed, Scales(*scales), shape, quant_type, codebook)
 
 
-def _flat(
-    x: Tensor, bias: Tensor | None, transposed: bool, starts: Tensor | None, *weight: Any, int8: bool = False
-) -> Tensor:
+def _flat(x: Tensor, bias: Tensor | None, transposed: bool, starts: Tensor | None, int8: bool, *weight: Any) -> Tensor:
     return _product(x, _joined(*weight), bias, transposed, starts, int8)
 
 
 def _flat_derivative(
-    v: Tensor, back: bool, bias: None, transposed: bool, starts: Tensor | None, *weight: Any
+    v: Tensor, back: bool, bias: None, transposed: bool, starts: Tensor | None, int8: bool, *weight: Any
 ) -> Tensor:
-    return matmul4(v, _joined(*weight), None, transposed != back, starts)
+    return matmul4(v, _joined(*weight), None, transposed != back, starts, int8)
 
 
 _FLAT = Derivative(_flat_derivative, bias=1)
 
 
-def _by_operator(x: Tensor, weight: Weight4, bias: Tensor | None, transposed: bool, starts: Tensor | None) -> Tensor:
+def _by_operator(
+    x: Tensor, weight: Weight4, bias: Tensor | None, transposed: bool, starts: Tensor | None, int8: bool
+) -> Tensor:
     packed, scales, shape, quant_type, codebook = weight
     shape = list(shape)
     if starts is not None:
         return grouped_gemm_4bit(x, packed, shape, starts, quant_type, transposed, *scales)
+    if int8 and codebook is None:
+        return gemm_4bit_int8(x, packed, shape, quant_type, bias, transposed, *scales)
     if transposed:
         return gemm_4bit_transposed(x, packed, shape, quant_type, bias, codebook, *scales)
     if codebook is not None:
@@ -135,8 +141,8 @@ def _operator(
 
     def decorate(parse: Callable[..., _Call]) -> Callable[..., Tensor]:
         def linear_part(v: Tensor, back: bool, *args: Any) -> Tensor:
-            _, weight, _, transposed, starts = parse(v, *args)
-            return matmul4(v, weight, None, transposed != back, starts)
+            _, weight, _, transposed, *rest = parse(v, *args)
+            return matmul4(v, weight, None, transposed != back, *rest)
 
         traits = {"derivative": Derivative(linear_part, bias), "rowwise": rowwise, "is_product": True}
         register = operator(schema, lambda *args: _fake(*parse(*args)), **traits)
@@ -145,7 +151,9 @@ def _operator(
     return decorate
 
 
-def _fake(x: Tensor, weight: Weight4, bias: Tensor | None, transposed: bool, starts: Tensor | None) -> Tensor:
+def _fake(
+    x: Tensor, weight: Weight4, bias: Tensor | None, transposed: bool, starts: Tensor | None, int8: bool = False
+) -> Tensor:
     checked_operands(x, weight, bias, transposed, starts)
     return x.new_empty((*x.shape[:-1], weight.shape[-1 if transposed else -2]))
 
@@ -180,6 +188,18 @@ def gemm_4bit_transposed(
 ) -> _Call:
     """A·B + bias, which carries a gradient back through the other products."""
     return A, Weight4(B, Scales(*scales), shapeB, quant_type, code), bias, True, None
+
+
+@_operator(
+    "gemm_4bit_int8(Tensor A, Tensor B, int[] shapeB, str quant_type, Tensor? bias, bool transposed, "
+    f"{_SCALES}) -> Tensor",
+    bias=4,
+)
+def gemm_4bit_int8(
+    A: Tensor, B: Tensor, shapeB: Sequence[int], quant_type: str, bias: Tensor | None, transposed: bool, *scales: Any
+) -> _Call:
+    """A·Bᵀ + bias, or A·B + bias if `transposed`, with permission to round to 8 bits."""
+    return A, Weight4(B, Scales(*scales), shapeB, quant_type), bias, transposed, None, True
 
 
 @_operator(

@@ -135,7 +135,7 @@ class CpuBackend(Backend):
             return other
         if starts is None and not transposed:
             other = functools.partial(gemm.by_strips, self._kernels)
-        bound = self._bind(x.dtype, weight, transposed, epilogue, int8)
+        bound = self._bind(x.dtype, weight, transposed, epilogue, int8 and not transposed)
         return bound.product(other, self._most_tokens(x.dtype, transposed) * math.prod(weight.shape[:-2]))
 
     def _bind(

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...formats import rotation
 from ...formats.optimizer_step import Batch, Settings
 from ...formats.scales import Nested, Scales
 from ...formats.weight4 import Epilogue, Form4, Weight4
@@ -18,6 +19,7 @@ from .matmul4 import tuned
 from .matmul4.launch import Forced, Matmul4Launcher
 from .matmul4.plan import Plan
 from .optim import launch as optim
+from .rotated.launch import RotatedLauncher
 from .runtime import paging
 from .runtime.gpu import TYPE_NAMES, Gpu, gpu_at
 from .runtime.launcher import allocator
@@ -67,6 +69,9 @@ class CudaBackend(DriverOnly):
         self.plugin, self.families = gpu.plugin.name, gpu.families
         self.matmul4 = Matmul4Launcher(gpu, forced, tuning)
         self.int8 = Int8Launcher(gpu)
+        self.rotated = RotatedLauncher(gpu)
+        if "rotated_wgmma" in gpu.families:  # Hopper multiplies much faster than it reads
+            self.fewest_rotated_rows = 1024
 
     def limited(
         self,
@@ -146,6 +151,21 @@ class CudaBackend(DriverOnly):
         inherited = super().prepare_matmul4(x, weight, transposed=transposed, starts=starts, epilogue=epilogue)
         return inherited if transposed else self.matmul4.prepare(x.dtype, weight, epilogue, inherited)
 
+    def rotates(self, rows: int, weight: Weight4) -> bool:
+        return rows >= self.fewest_rotated_rows and rotation.fits(weight) and self.rotated.takes(weight)
+
+    def rotate_input(self, x: Tensor) -> Weight8:
+        return self.rotated.rotate_input(x)
+
+    def rotate_4bit(self, weight: Weight4, transposed: bool) -> Weight8:
+        return self.rotated.rotate_4bit(weight, transposed)
+
+    def rotated_product(
+        self, rows: Weight8, weight: Weight8, bias: Tensor | None, dtype: torch.dtype,
+        extra: rotation.LowRank | None = None, total: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
+        return self.rotated.rotated_product(rows, weight, bias, dtype, extra, total)
+
     def quantize_rows(self, x: Tensor, threshold: float) -> tuple[Tensor, Tensor, Tensor | None]:
         if not x.numel():
             return super().quantize_rows(x, threshold)
@@ -184,6 +204,9 @@ class CudaBackend(DriverOnly):
 
     def route_matmul4(self, x: Tensor, weight: Weight4, *, starts: Tensor | None = None) -> Route:
         return Route(self.name, self.plugin, *self.matmul4.describe(x, weight))
+
+    def route_rotated(self, x: Tensor, weight: Weight4) -> Route:
+        return Route(self.name, self.plugin, self.rotated.kernel_for(x, weight), rotation.DESCRIPTION)
 
     def route_int8(self, x: Tensor, weight: Weight8, threshold: float) -> Route:
         if not (x.numel() and weight.codes.numel()):

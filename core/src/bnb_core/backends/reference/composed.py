@@ -15,7 +15,7 @@ from ...formats.weight4 import Epilogue, Weight4
 from ...formats.weight8 import Weight8
 
 if TYPE_CHECKING:
-    from ..backend import Backend
+    from ..backend import Backend, Product
 
 # What is decoded at once is at most this large, and this part of a stack, but at least one expert.
 _CHUNK_BYTES = 256 << 20
@@ -30,6 +30,20 @@ def transposed_product(
     with without_autocast(x):
         out = x @ dense
     return out if epilogue is None else out.add_(epilogue.bias.detach().view(-1).to(x.dtype))
+
+
+def rotated_product(
+    backend: Backend, transposed: bool, otherwise: Product,
+    x: Tensor, weight: Weight4, starts: Tensor | None, epilogue: Epilogue | None,
+) -> Tensor:  # fmt: skip
+    """On int8 tensor cores if the backend `rotates` this many rows."""
+    leading = x.shape[:-1]
+    if not backend.rotates(m := math.prod(leading), weight):
+        return otherwise(x, weight, starts, epilogue)
+    rows, bias = backend.rotate_input(x.view(m, -1)), epilogue and epilogue.bias
+    y = backend.rotated_product(rows, backend.rotate_4bit(weight, transposed), bias, x.dtype, None)
+    # Autograd forbids changing a view in place when a custom function returned it.
+    return y.view(*leading, -1).detach()
 
 
 def by_expert(

@@ -14,6 +14,7 @@ from torch import Tensor, bfloat16, float16, float32
 
 from ... import functional as F
 from ...backends import Backend, using
+from ...backends.reference.composed import rotated_product
 from ...formats.optimizer_step import STATE_BLOCKSIZE
 from ...formats.scales import Scales
 from ...formats.weight4 import Epilogue, Form4, Weight4
@@ -22,6 +23,8 @@ from ...formats.weight8 import Weight8
 # A few roundings of the largest result. torch may be set to multiply float32 as TF32, which is as coarse as float16.
 _ROUNDINGS = {bfloat16: 2e-2, float16: 3e-3, float32: 3e-3}
 _ONE_CODE = 1.5 / 255
+# A backend may multiply exactly where the reference rounds to 8 bits, or round in another way.
+_INT8_ERROR = 3e-2
 _CPU = torch.device("cpu")
 
 
@@ -108,6 +111,12 @@ def _int8(dtype: torch.dtype, m: int, n: int, k: int, backend: Backend, make: Op
     return [backend.prepare_int8(x, weight, bias, 6.0)(x, weight, bias)[0]]
 
 
+def _rotated(dtype: torch.dtype, transposed: bool, backend: Backend, make: Operands) -> Sequence[Tensor]:
+    x, weight = make.normal(dtype, 2100, 192 if transposed else 128), make.weight4(192, 128, nested=transposed)
+    otherwise = backend.prepare_matmul4(x, weight, transposed=transposed, int8=True)
+    return [rotated_product(backend, transposed, otherwise, x, weight, None, None)]
+
+
 def _adam(bits: int, backend: Backend, make: Operands) -> Sequence[Tensor]:
     count = 20 * STATE_BLOCKSIZE
     param, grad = make.normal(float32, count), make.normal(float32, count)
@@ -157,6 +166,9 @@ def trials() -> Iterator[Trial]:
             yield Trial("4-bit product", case, partial(_matmul4, dtype, m, n, k), rounding)
             yield Trial("its transpose", case, partial(_matmul4, dtype, m, n, k, transposed=True), rounding)
             yield Trial("int8 product", case, partial(_int8, dtype, m, n, k), rounding)
+        for transposed in False, True:
+            case = f"{name}{', transposed' * transposed}"
+            yield Trial("4-bit product in int8", case, partial(_rotated, dtype, transposed), _INT8_ERROR)
         yield Trial("4-bit experts", name, partial(_experts, dtype), rounding)
     yield Trial("Adam's step", "32-bit state", partial(_adam, 32), 1e-4)
     yield Trial("Adam's step", "8-bit state", partial(_adam, 8), _ONE_CODE)

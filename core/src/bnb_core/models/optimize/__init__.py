@@ -14,6 +14,7 @@ from torch.compiler import is_compiling
 
 from ..._torch.compiler import compiler_named
 from ..._torch.versions import COMPILES_LAYERS
+from ...nn import Linear4bit
 from ...nn.quantized_module import QuantizedModule
 from . import adapters, loss
 from .blocks import Family, family_of, find_blocks
@@ -23,13 +24,15 @@ from .forwards import install, replacement
 M = TypeVar("M", bound=nn.Module)
 
 
-def optimize(model: M, *, compiler: str | None = "inductor", cuda_graphs: bool = True) -> M:
+def optimize(model: M, *, int8: bool = False, compiler: str | None = "inductor", cuda_graphs: bool = True) -> M:
     """Make calls with gradients faster, and return the model. Its results, parameters and keys stay what they were.
 
     LoRA adapters are fused with their 4-bit layers, repeated blocks are compiled at their first call, and a causal
     language model's loss takes the logits in chunks. `explain` says which parts run as before, and why.
     `compiler` is a backend of torch.compile, or None to compile nothing. `cuda_graphs` replays the blocks of short
     steps, which sets one block's working memory aside.
+    `int8` lets 4-bit layers round large products to 8 bits, with or without gradients. That is faster still, and
+    changes each product by about 1%.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"optimize takes a model, but it was given a {type(model).__name__}")
@@ -46,6 +49,8 @@ def optimize(model: M, *, compiler: str | None = "inductor", cuda_graphs: bool =
         install(owner, _model_forward(type(owner).forward))
     module: Any
     for module in model.modules():
+        if isinstance(module, Linear4bit):
+            module.int8 = bool(int8)
         adapters.fuse(module)
         adopt_checkpoint(module)
         if (head := loss.head_of(module)) is not None:

@@ -125,5 +125,5 @@ def _fused(layer: Any, x: Tensor) -> Tensor | None:
     names = _active(layer)
     adapters = [(parts["lora_A"][name].weight, parts["lora_B"][name].weight, layer.scaling[name]) for name in names]
     dropped = [parts["lora_dropout"][name](x) for name in names] if _drops(layer) else None
-    tensors, numbers = flat_weight(state.weight(packed))
+    tensors, numbers = flat_weight(state.weight(packed), base.int8)
     return lora_linear4(x, dtype, [(tensors, numbers, base.bias, adapters)], dropped)[0]

@@ -30,9 +30,10 @@ Replay = Callable[[], bool]
 # arguments follow it in the same buffer, so that one call packs both.
 _CONFIG = "@7IQQI0Q"
 _GRID, _STREAM = range(12), range(32, 40)  # their bytes
-# A CUlaunchAttribute that sets CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION.
-_DEPENDENT = (ctypes.c_uint64 * 9)(6, 1)
-_DEPENDENT_ADDRESS = ctypes.addressof(_DEPENDENT)
+# Two CUlaunchAttributes: CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION of (2, 1, 1), and then
+# CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION. A launch takes either, both or neither.
+_ATTRIBUTES = (ctypes.c_uint32 * 18 * 2)((4, 0, 2, 1, 1), (6, 0, 1))  # type: ignore[misc]
+_PAIRED_ADDRESS, _DEPENDENT_ADDRESS = map(ctypes.addressof, _ATTRIBUTES)
 
 
 def address(tensor: torch.Tensor | None) -> int:
@@ -93,6 +94,7 @@ class Launcher:
 
     `dependent` asks for programmatic dependent launch, which lets the kernel start before the stream's previous one
     has ended. It needs `Gpu.has_dependent_launch`, and a kernel that calls `wait_for_previous_kernel`.
+    `paired` makes a cluster of every two CTAs along x, from sm_90 on.
     """
 
     def __init__(self, kernel: Kernel, function: c_void_p, device: driver.Device, index: int) -> None:
@@ -138,11 +140,12 @@ class Launcher:
         threads: int,
         shared_bytes: int = 0,
         dependent: bool = False,
+        paired: bool = False,
         /,
         **arguments: Argument | EllipsisType,
     ) -> Callable[..., None]:
         """A launch to repeat. It takes the arguments that are `...` here, by position, in the order written here."""
-        layout, before, after = self._pack(grid, threads, shared_bytes, dependent, arguments)
+        layout, before, after = self._pack(grid, threads, shared_bytes, dependent, arguments, paired)
         pack, local, index, submit = layout.pack_rest, layout.buffer, self._index, self._submit
 
         def launch(*values: Argument) -> None:
@@ -187,6 +190,7 @@ class Launcher:
         shared_bytes: int,
         dependent: bool,
         arguments: dict[str, Argument | EllipsisType],
+        paired: bool = False,
     ) -> tuple[_Layout, bytes, bytes]:
         """The layout, and what is known of the buffer before and after the stream."""
         known = {name: value for name, value in arguments.items() if value is not ...}
@@ -194,9 +198,8 @@ class Launcher:
         if (layout := self._layouts.get(names)) is None:
             check_names(f"A launch of {self.name}", self._kernel.params, arguments)
             layout = self._layouts[names] = _layout(self._params, *names)
-        packed = layout.known.pack(
-            *grid, threads, 1, 1, shared_bytes, 0, _DEPENDENT_ADDRESS, dependent, *known.values()
-        )
+        attributes = _PAIRED_ADDRESS if paired else _DEPENDENT_ADDRESS, paired + dependent
+        packed = layout.known.pack(*grid, threads, 1, 1, shared_bytes, 0, *attributes, *known.values())
         return layout, packed[: _STREAM.start], packed[_STREAM.stop :]
 
     def _submit(self, buffer: object, arguments: object) -> None:

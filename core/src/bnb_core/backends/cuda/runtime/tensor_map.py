@@ -2,7 +2,11 @@
 
 import ctypes
 import threading
+from collections.abc import Callable
 from ctypes import c_uint32, c_uint64, c_void_p
+from functools import partial
+
+import torch
 
 from ....plugins.cuda import driver
 
@@ -11,6 +15,8 @@ _ADDRESSES_KEPT = 16
 _UINT8 = 0
 _SWIZZLES = {64: 2, 128: 3}
 _FETCH_128_BYTES = 2  # CU_TENSOR_MAP_L2_PROMOTION_L2_128B
+_ELEMENTS = {torch.int8: _UINT8, torch.float16: 6, torch.bfloat16: 9}
+_Three = tuple[int, int, int]
 
 
 class _Scratch(threading.local):
@@ -34,15 +40,18 @@ def planes(
     it stays right for any tensor that comes to lie there.
     """
     plane_bytes, box_planes = (row_bytes, 1) if row_bytes % width else (width, box_planes)
-    sizes = (c_uint64 * 3)(plane_bytes, rows, row_bytes // plane_bytes)
-    strides = (c_uint64 * 2)(row_bytes, plane_bytes)
-    box = (c_uint32 * 3)(width, box_rows, box_planes)
-    steps = (c_uint32 * 3)(1, 1, 1)
-    layout = 0, _SWIZZLES[width], _FETCH_128_BYTES, 0  # no interleave; zeros outside the tensor
+    sizes, box = (plane_bytes, rows, row_bytes // plane_bytes), (width, box_rows, box_planes)
+    return _encode(device, torch.int8, sizes, (row_bytes, plane_bytes), box, address)
+
+
+def _encode(
+    device: driver.Device, dtype: torch.dtype, sizes: _Three, strides: tuple[int, int], box: _Three, address: int
+) -> bytes:
+    """`strides` are in bytes."""
+    shape = (c_uint64 * 3)(*sizes), (c_uint64 * 2)(*strides), (c_uint32 * 3)(*box), (c_uint32 * 3)(1, 1, 1)
+    layout = 0, _SWIZZLES[box[0] * dtype.itemsize], _FETCH_128_BYTES, 0  # no interleave; zeros outside the tensor
     with device.current():
-        driver.call(
-            "cuTensorMapEncodeTiled", _scratch.map, _UINT8, 3, c_void_p(address), sizes, strides, box, steps, *layout
-        )
+        driver.call("cuTensorMapEncodeTiled", _scratch.map, _ELEMENTS[dtype], 3, c_void_p(address), *shape, *layout)
     return _scratch.map.raw
 
 
@@ -55,7 +64,10 @@ class TensorMap:
     def __init__(
         self, device: driver.Device, rows: int, row_bytes: int, width: int, box_rows: int, box_planes: int
     ) -> None:
-        self._shape = device, rows, row_bytes, width, box_rows, box_planes
+        self._start(partial(planes, device, rows, row_bytes, width, box_rows, box_planes))
+
+    def _start(self, encode: Callable[[int], bytes]) -> None:
+        self._encode = encode
         self._replace_address, self._last = driver.library().cuTensorMapReplaceAddress, b""
         self._recent: dict[int, bytes] = {}
 
@@ -72,8 +84,18 @@ class TensorMap:
         # The driver may refuse a thread that has no context yet. Encoding lends it one, and reports real errors.
         if encoded and not self._replace_address(scratch, c_void_p(address)):
             return scratch.raw
-        self._last = encoded = planes(*self._shape, address)
+        self._last = encoded = self._encode(address)
         return encoded
+
+
+class MatrixMap(TensorMap):
+    """One plane of values whose rows lie `pitch` values apart, copied 128 bytes by `box_rows` at a time."""
+
+    def __init__(
+        self, device: driver.Device, dtype: torch.dtype, rows: int, columns: int, pitch: int, box_rows: int
+    ) -> None:
+        stride, box = pitch * dtype.itemsize, (128 // dtype.itemsize, box_rows, 1)
+        self._start(partial(_encode, device, dtype, (columns, rows, 1), (stride, stride), box))
 
 
 class Placed(dict[TensorMap, bytes]):

@@ -1,0 +1,1 @@
+"""The 4-bit product on int8 tensor cores."""
