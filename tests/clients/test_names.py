@@ -18,8 +18,6 @@ LEFT_OUT = (
     "bitsandbytes.backends.",
     # unsloth never imports it, and only patches it on ROCm if something else does.
     "bitsandbytes.cuda_specs",
-    # These take pointers to an Intel GPU, which `functional.lib` does not serve.
-    "bitsandbytes.functional.lib.cgemv_4bit_inference_",
 )
 _IMPORT = re.compile(r"""(from|import) +bitsandbytes|["']bitsandbytes\.\w""")
 _NAME = re.compile(r"bitsandbytes(\.\w+)+")

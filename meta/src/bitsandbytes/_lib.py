@@ -118,9 +118,19 @@ def _product(dtype: torch.dtype) -> Callable[..., None]:
     return _c_function(call)
 
 
+def _intel_product(product: Callable[..., None]) -> Callable[..., None]:
+    def call(rows: object, n: object, *rest: object) -> None:
+        """Only the order of the first two sizes differs."""
+        product(n, rows, *rest)
+
+    return _c_function(call)
+
+
 cdequantize_blockwise_fp32 = _dequantize_8bit(torch.float32)
 cdequantize_blockwise_fp16_nf4 = _dequantize_nf4(torch.float16)
 cdequantize_blockwise_bf16_nf4 = _dequantize_nf4(torch.bfloat16)
 cdequantize_blockwise_fp32_nf4 = _dequantize_nf4(torch.float32)
 cgemm_4bit_inference_naive_fp16 = _product(torch.float16)
 cgemm_4bit_inference_naive_bf16 = _product(torch.bfloat16)
+cgemv_4bit_inference_fp16 = _intel_product(cgemm_4bit_inference_naive_fp16)
+cgemv_4bit_inference_bf16 = _intel_product(cgemm_4bit_inference_naive_bf16)

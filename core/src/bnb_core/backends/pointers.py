@@ -8,38 +8,41 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
+from .._torch import devices
 from ..formats.codebooks import BOOK_SIZE
 from ..formats.scales import Scales
 from ..formats.sizes import ceil_div
 from ..formats.weight4 import Weight4
 from .backend import Backend
 from .cuda import pointers as cuda
-from .cuda.backend import CudaBackend
+from .cuda.backend import CudaBackend, serves
 from .selection import backend_on
 
 _HOST = torch.device("cpu")
 _MOST_REPLAYS = 8192  # of about a kilobyte each
 
 
-def _uses_another_accelerator() -> bool:
-    return (
-        (torch.version.hip is not None and torch.cuda.is_initialized())
-        or torch.xpu.is_initialized()
-        or (torch.backends.mps.is_available() and torch.mps.current_allocated_memory() > 0)
-    )
+def _other_gpu() -> torch.device | None:
+    """The current GPU of AMD or Intel, if torch has started to use one."""
+    if torch.version.hip is not None and torch.cuda.is_initialized():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("xpu", torch.xpu.current_device()) if torch.xpu.is_initialized() else None
 
 
 def _device_of(address: int) -> torch.device:
-    """The driver knows all GPU memory, and torch has none before it has initialised CUDA."""
+    """NVIDIA's driver knows all GPU memory, and torch has none before it has initialised CUDA.
+
+    No other driver is asked. As in bitsandbytes' own libraries, every address is then on the current GPU.
+    """
     if torch.version.cuda is not None and torch.cuda.is_initialized():
         index = cuda.gpu_of(address)
         return _HOST if index is None else torch.device("cuda", index)
-    if _uses_another_accelerator():
+    if torch.backends.mps.is_available() and torch.mps.current_allocated_memory() > 0:
         raise NotImplementedError(
             "This accelerator's pointers cannot be told from the host's; "
             "call dequantize_4bit, dequantize_blockwise or gemv_4bit with tensors instead"
         )
-    return _HOST
+    return _other_gpu() or _HOST
 
 
 def _view(device: torch.device, name: str, address: int, count: int, dtype: torch.dtype) -> Tensor:
@@ -51,13 +54,16 @@ def _view(device: torch.device, name: str, address: int, count: int, dtype: torc
     size = count * dtype.itemsize
     if device == _HOST:
         return torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=dtype)
-    return cuda.bytes_at(address, size, device).view(dtype)
+    return (cuda.bytes_at if serves(device) else devices.bytes_at)(address, size, device).view(dtype)
 
 
 def _on_stream(handle: int, device: torch.device) -> AbstractContextManager[object]:
     """The null handle is the default stream."""
     if device == _HOST:
         return nullcontext()
+    if device.type == "xpu":  # the handle is the address of a SYCL queue
+        is_current = handle in (0, torch.xpu.current_stream(device).sycl_queue)
+        return nullcontext() if is_current else torch.xpu.stream(torch.xpu.get_stream_from_external(handle, device))
     return torch.cuda.stream(torch.cuda.ExternalStream(handle, device) if handle else torch.cuda.default_stream(device))
 
 

@@ -20,7 +20,7 @@ def _add_shared(command: argparse.ArgumentParser, samples: int) -> None:
     add = command.add_argument
     add("--samples", type=_at_least(1), default=samples, metavar="N", help="most rows of text to use (%(default)s)")
     add("--length", type=_at_least(16), default=2048, metavar="N", help="most tokens in a row (%(default)s)")
-    add("--device", help="where to compute (cuda if there is one, else cpu)")
+    add("--device", help="where to compute (a GPU if there is one, else cpu)")
     add("--trust-remote-code", action="store_true", help="run the Python files that come with the model")
     add("--traceback", action="store_true", help="on an error, show where it came from")
 

@@ -13,6 +13,7 @@ import transformers
 from huggingface_hub.utils.tqdm import enable_progress_bars
 from packaging.version import Version
 
+from .._torch.devices import default_kind
 from ..hf.quantizer import OLDEST_TO_LOAD
 from ..hf.streaming.job import Job
 from ..hf.streaming.original import Checkpoint, Original
@@ -91,10 +92,10 @@ def _start(device: str | None) -> torch.device:
     logging.getLogger("accelerate").setLevel(logging.ERROR)
     transformers.logging.disable_progress_bar()
     enable_progress_bars()
-    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    device = device or default_kind()
     try:
         probe = torch.zeros((), device=device)
         probe.item()
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise ValueError(f"Cannot use --device {device}; try cpu or cuda. torch says: {error}") from error
+        raise ValueError(f"Cannot use --device {device}; try cpu, cuda or xpu. torch says: {error}") from error
     return probe.device

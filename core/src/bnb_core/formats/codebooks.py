@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
+from .._torch.devices import default_kind
 from .._torch.dispatch import is_watched
 from .four_bit_types import FOUR_BIT_TYPES
 
@@ -97,7 +98,7 @@ def get_4bit_type(typename: str, device: Device = None, blocksize: int = 64) -> 
     if typename not in FOUR_BIT_TYPES:
         raise NotImplementedError(f"There is no 4-bit type {typename!r}; use 'nf4' or 'fp4'")
     if device is None:
-        device = "cuda" if torch.cuda.is_available() else "cpu"
+        device = default_kind()
     return torch.tensor(_STORED_4BIT[typename], dtype=torch.float32, device=device)
 
 

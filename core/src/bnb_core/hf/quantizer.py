@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
 
+from .._torch.devices import default_kind
 from ..models.dequantization import dequantize
 from . import checkpoint
 from .config import QuantizationConfig
@@ -46,7 +47,8 @@ class Quantizer(HfQuantizer):
     def update_device_map(self, device_map: Any) -> Any:
         """As with `BitsAndBytesConfig`, a model goes to the GPU if there is one."""
         if device_map is None:
-            self._device_map = {"": torch.cuda.current_device() if torch.cuda.is_available() else "cpu"}
+            kind = default_kind()
+            self._device_map = {"": kind if kind == "cpu" else getattr(torch, kind).current_device()}
         return self._device_map
 
     def adjust_max_memory(self, max_memory: dict[Any, Any]) -> dict[Any, Any]:
