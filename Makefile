@@ -80,7 +80,7 @@ $(ARCH_PLUGINS): build/archs/%: install
 lint: $(VENV)/.dev
 	$(PY) -m ruff check .
 	$(PY) -m ruff format --check .
-	$(PY) -m mypy $(addsuffix /src,$(PACKAGES)) csrc
+	$(PY) -m mypy $(addsuffix /src,$(PACKAGES)) plugins/triton/src csrc
 
 wheels: $(WHEELS)
 

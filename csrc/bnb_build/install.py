@@ -37,11 +37,13 @@ def main() -> int:
         print(f"There are no CPU kernels for {this_platform()}, so the reference will serve the CPU.")
     elif status := _install("cpu"):
         return status
-    driver = probe_driver()
+    driver, torch = probe_driver(), probe_torch()
+    if torch.other_build:
+        return _install("triton")
     if not (driver.cards or os.environ.get(PIN_VARIABLE) or os.environ.get("BNB_CUDA_ARCHS")):
         print(f"There is no NVIDIA GPU, so no CUDA plugin is built. To build one all the same, set {PIN_VARIABLE}.")
         return 0
-    name, archs = fitting(probe_torch().cuda, driver)
+    name, archs = fitting(torch.cuda, driver)
     os.environ.setdefault("BNB_CUDA_ARCHS", archs)
     return _install(name)
 

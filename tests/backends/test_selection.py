@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from bnb_core.backends import Backend, backend_for, backend_on, open_backend, selection, using
+from bnb_core.backends import Backend, backend_for, backend_on, open_backend, selection, triton, using
 from bnb_core.backends.cuda.runtime import gpu
 from bnb_core.plugins import PluginError, PluginWarning
 from plugins.conftest import install as install
@@ -22,6 +22,7 @@ def _nothing_chosen(monkeypatch, site, mock_driver):
     monkeypatch.setattr(selection, "_chosen", {})
     monkeypatch.setattr(gpu, "_gpus", {})
     monkeypatch.setattr(gpu, "_warned", set())
+    monkeypatch.setattr(triton, "_warned", set())
     monkeypatch.delenv("BNB_CORE_BACKEND", raising=False)
 
 
@@ -62,11 +63,10 @@ def test_an_unknown_name_is_refused(monkeypatch):
         backend_on(CPU)
 
 
-def test_other_gpus_get_the_reference_silently(monkeypatch):
-    monkeypatch.setattr(torch.version, "cuda", None)
+def test_a_device_that_no_plugin_is_for_gets_the_reference_silently():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        assert [type(backend_on(device)) for device in (GPU, torch.device("xpu", 0))] == [Backend] * 2
+        assert type(backend_on(torch.device("mps", 0))) is Backend
 
 
 def test_using_nests_and_ends_with_an_error_too():

@@ -9,6 +9,10 @@ import torch
 
 import bitsandbytes.functional as F
 from bitsandbytes.functional import get_ptr, lib
+from bnb_core._torch.devices import bytes_at
+from bnb_core.backends import using
+from closeness import assert_near
+from triton_plugin import triton_backend
 
 NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
 
@@ -36,9 +40,9 @@ def multiply(x, packed, state, out, stream=None, rows=1):
     return out
 
 
-def test_all_six_have_a_restype():
-    functions = [value for name, value in vars(lib).items() if name.startswith(("cdequantize", "cgemm"))]
-    assert [function.restype for function in functions] == [None] * 6
+def test_all_eight_have_a_restype():
+    functions = [value for name, value in vars(lib).items() if name.startswith(("cdequantize", "cgem"))]
+    assert [function.restype for function in functions] == [None] * 8
 
 
 @pytest.mark.parametrize("dtype", NAMES, ids=str)
@@ -65,6 +69,37 @@ def test_product(device, dtype, quant_type, n, k):
         assert (multiply(x, packed, state, out) - expected).norm() < 0.005 * expected.norm()
     # The same addresses again, with other contents.
     assert (multiply(x.neg_(), packed, state, out) + expected).norm() < 0.005 * expected.norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_the_product_as_unsloth_calls_it_for_intel(device, dtype):
+    packed, state = quantized(48, 128, device)
+    x, out = torch.randn(128, device=device, dtype=dtype), torch.empty(48, device=device, dtype=dtype)
+    pointers, function = (
+        map(get_ptr, (x, packed, state.absmax, state.code, out)),
+        f"cgemv_4bit_inference_{NAMES[dtype]}",
+    )
+    getattr(lib, function)(*map(c_int, (1, 48, 128)), *pointers, *map(c_int, (48, 64, 48, 64)), stream_for(out))
+    assert torch.equal(out, multiply(x, packed, state, torch.empty_like(out)))
+
+
+def test_a_view_of_an_address_needs_no_driver(device):
+    x = torch.zeros(8, dtype=torch.uint8, device=device)
+    bytes_at(x.data_ptr() + 2, 3, x.device).fill_(7)
+    assert x.tolist() == [0, 0, 7, 7, 7, 0, 0, 0]
+
+
+@pytest.mark.gpu
+def test_pointers_as_on_rocm(monkeypatch):
+    packed, state = quantized(512, 1024, "cuda", torch.float32)
+    x, dense = torch.randn(1024, device="cuda", dtype=torch.bfloat16), F.dequantize_4bit(packed, state)
+    with using(triton_backend(x.device), x.device):
+        monkeypatch.setattr(torch.version, "cuda", None)
+        monkeypatch.setattr(torch.version, "hip", "6.4")
+        # Weights of other sizes than in any other test, which would have left launches of the CUDA backend.
+        assert torch.equal(decode(packed, state.absmax, torch.empty_like(dense[:511])), dense[:511])
+        state.shape = 496, 1024
+        assert_near(multiply(x, packed, state, x.new_empty(496)), dense[:496].double() @ x.double())
 
 
 def test_from_a_fresh_thread(device):

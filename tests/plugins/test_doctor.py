@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -186,7 +187,7 @@ def test_bench_prints_a_table(doctor, mock_driver, monkeypatch):
 def test_a_gpu_of_another_maker_gets_the_trials(doctor, mock_driver, monkeypatch):
     mock_driver.capabilities = []
     monkeypatch.setattr(torch.xpu, "device_count", lambda: 1)
-    monkeypatch.setattr(torch.xpu, "get_device_name", lambda index: "Arc")
+    monkeypatch.setattr(torch.xpu, "get_device_properties", lambda index: SimpleNamespace(name="Arc"))
     status, findings, text = doctor()  # but this torch cannot make a tensor there
     assert (status, [(gpu["name"], gpu["trial"]) for gpu in findings["other_gpus"]]) == (1, [("Arc", "failed")])
     assert "A trial on xpu:0 failed" in text

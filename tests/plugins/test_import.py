@@ -18,7 +18,7 @@ for package in packages:
         if module.name not in on_request:
             packages.append(importlib.import_module(module.name))
 import bitsandbytes, bnb_core.models.sharding
-assert not {"torch._dynamo", "torch.distributed.tensor", "transformers"} & sys.modules.keys()
+assert not {"torch._dynamo", "torch.distributed.tensor", "transformers", "triton", "bnb_triton"} & sys.modules.keys()
 assert not torch.cuda.is_initialized()
 assert bnb_core.plugins.cuda.driver.library.cache_info().misses == 0, "the driver was opened"
 assert {"12.6", "12.8"} <= bnb_core.plugins.discover().keys()

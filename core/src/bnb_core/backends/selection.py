@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..plugins import PluginError
+from . import triton
 from .backend import Backend
 from .cpu import backend as cpu
 from .cuda import backend as cuda
@@ -25,6 +26,7 @@ def _reference(device: torch.device, pinned: bool) -> Backend:
 # is pinned, for one that it should serve but cannot.
 _KINDS: dict[str, Callable[[torch.device, bool], Backend | None]] = {
     "cuda": cuda.open_backend,
+    "triton": triton.open_backend,
     "cpu": cpu.open_backend,
     "reference": _reference,
 }
@@ -48,8 +50,13 @@ def open_backend(name: str, device: torch.device) -> Backend:
     return backend
 
 
+def pinned_kind() -> str:
+    """Empty if nothing is pinned."""
+    return os.environ.get(PIN_VARIABLE, "").strip().lower()
+
+
 def _choose(device: torch.device) -> Backend:
-    pin = os.environ.get(PIN_VARIABLE, "").strip().lower()
+    pin = pinned_kind()
     if pin and pin not in _KINDS:
         raise PluginError(
             f"{PIN_VARIABLE}={pin!r} names no backend. Set it to one of {', '.join(_KINDS)}, or unset it."
@@ -66,7 +73,8 @@ def using(backend: Backend, device: torch.device | str) -> Iterator[Backend]:
 
     It holds for the whole process, since a backward runs in a thread of its own.
     """
-    device = torch.empty(0, device=device).device
+    if (device := torch.device(device)).index is None or device.type == "cpu":
+        device = torch.empty(0, device=device).device
     before = _chosen.get(device)
     _chosen[device] = backend
     try:

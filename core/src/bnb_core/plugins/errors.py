@@ -6,6 +6,7 @@ import enum
 class Cause(str, enum.Enum):
     """Why a plugin is not used."""
 
+    ABSENT = "absent"
     OTHER_MAJOR = "other-major"
     NOT_PINNED = "not-pinned"
     CRASHED = "crashed"

@@ -22,7 +22,8 @@ def bench(device: str) -> dict[str, Any]:
     """The `dtype`, the `clock`, and for each shape and number of rows the microseconds of each product."""
     where = torch.empty(0, device=device).device
     backend, dtype, kind = backend_on(where), preferred_dtype(where), "cpu" if where.type == "cpu" else "gpu"
-    graphs, rows = Graphs(where) if backend.name == "cuda" else None, []
+    is_capturable = where.type == "cuda" and backend.name != Backend.name
+    graphs, rows = Graphs(where) if is_capturable else None, []
     for n, k in SHAPES[kind]:
         dense = [noise(where, dtype, n, k)]
         dense += [dense[0].clone() for _ in range(copies_of(dense[0].nbytes) - 1)]

@@ -6,10 +6,11 @@ import platform
 from typing import Any
 
 from ..._version import __version__
-from ...plugins import Selection, select
+from ...plugins import Selection, select, triton
 from ...plugins.cpu import selection as cpu_selection
 from ...plugins.cuda.remedy import PIN_VARIABLE
 from ...plugins.cuda.versions import CudaVersion, dotted
+from ...plugins.errors import Unusable
 from .machine import Card, Driver, Torch, probe_driver, probe_torch
 
 Findings = dict[str, Any]
@@ -30,8 +31,8 @@ def diagnose(
     gpus = []
     for index, card in enumerate(cards):
         verdict = _verdict(select(torch.cuda, card.capability, driver))
-        if verdict["selected"] and torch.cuda and not (supposed or torch.error):
-            verdict |= _trial(f"cuda:{index}", bench)
+        if torch.cuda and not (supposed or torch.error):
+            verdict |= _nvidia_trial(verdict, f"cuda:{index}", bench)
         gpus.append({"name": card.name, "arch": card.capability and f"sm_{card.capability}", **verdict})
 
     others = [] if supposed else [_other_gpu(device, name, bench) for device, name in torch.other_gpus]
@@ -66,7 +67,48 @@ def diagnose(
 
 
 def _other_gpu(device: str, name: str, bench: bool) -> Findings:
-    return {"device": device, "name": name, "problem": None} | _trial(device, bench)
+    trial = _trial if _backend_pin() == "reference" else _triton_trial
+    return {"device": device, "name": name, "problem": None} | trial(device, bench)
+
+
+def _backend_pin() -> str:
+    from ...backends.selection import pinned_kind
+
+    return pinned_kind()
+
+
+def _nvidia_trial(verdict: Findings, device: str, bench: bool) -> Findings:
+    """By the backend that would serve the GPU. Where Triton only stands in, the missing plugin is still a problem."""
+    pin = _backend_pin()
+    if pin == triton.NAME:
+        return {"fix": None, "note": None} | _triton_trial(device, bench)
+    if verdict["selected"]:
+        return _trial(device, bench)
+    if pin in ("cuda", "reference") or not triton.find():
+        return {}
+    found = _triton_trial(device, bench)
+    return found | {"problem": _joined(verdict["problem"], found["problem"])}
+
+
+def _triton_trial(device: str, bench: bool) -> Findings:
+    import torch
+
+    from ...backends import Backend, using
+    from ...backends.triton import attempt
+
+    try:
+        backend, problem = attempt(torch.device(device), True), None
+        verdict = {"usable": True, "reason": str(backend), "cause": None}
+    except Unusable as error:
+        backend, problem = Backend(), f"bnb-{triton.NAME} cannot serve {device}: {error.reason}"
+        verdict = {"usable": False, "reason": error.reason.partition(". Run: ")[0], "cause": error.cause}
+    with using(backend, device):
+        found = _trial(device, bench)
+    return found | {"triton": verdict, "problem": _joined(found.get("problem"), problem)}
+
+
+def _joined(*problems: str | None) -> str | None:
+    return "\n\n".join(filter(None, problems)) or None
 
 
 def _cpu(can_run: bool, bench: bool) -> Findings:

@@ -5,6 +5,7 @@ import importlib.util
 import runpy
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ...plugins.cuda import driver
 from ...plugins.cuda.versions import CudaVersion
@@ -12,12 +13,16 @@ from ...plugins.cuda.versions import CudaVersion
 
 @dataclass(frozen=True)
 class Torch:
-    """`error` says why torch cannot be imported. `other_gpus` has the device and the name of each of AMD or Intel."""
+    """`error` says why torch cannot be imported. `other_gpus` has the device and the name of each of AMD or Intel.
+
+    `other_build` names a build for those, such as "ROCm 6.4".
+    """
 
     version: str | None = None
     cuda: str | None = None
     error: str | None = None
     other_gpus: tuple[tuple[str, str], ...] = ()
+    other_build: str | None = None
 
 
 @dataclass(frozen=True)
@@ -35,24 +40,35 @@ class Driver:
     error: str | None = None
 
 
+def _other_build(build: dict[str, Any]) -> str | None:
+    return f"ROCm {build['hip']}" if build.get("hip") else "XPU" if build.get("xpu") else None
+
+
+def _name(module: Any, index: int) -> str:
+    """ROCm gives many cards one name, so the architecture follows."""
+    properties = module.get_device_properties(index)
+    return ", ".join(filter(None, [properties.name, getattr(properties, "gcnArchName", None)]))
+
+
 def probe_torch() -> Torch:
     try:
         import torch
 
         kinds = {"cuda": torch.cuda, "xpu": torch.xpu} if torch.version.hip else {"xpu": torch.xpu}
         others = tuple(
-            (f"{kind}:{index}", module.get_device_name(index))
+            (f"{kind}:{index}", _name(module, index))
             for kind, module in kinds.items()
             for index in range(module.device_count())
         )
-        return Torch(str(torch.__version__), torch.version.cuda, other_gpus=others)
+        return Torch(str(torch.__version__), torch.version.cuda, None, others, _other_build(vars(torch.version)))
     except Exception as error:
         build = {}
         # Its version file can still say which plugin it would need.
         with contextlib.suppress(Exception):
             if (spec := importlib.util.find_spec("torch")) and spec.origin:
                 build = runpy.run_path(str(Path(spec.origin).with_name("version.py")))
-        return Torch(build.get("__version__"), build.get("cuda"), f"{type(error).__name__}: {error}")
+        reason = f"{type(error).__name__}: {error}"
+        return Torch(build.get("__version__"), build.get("cuda"), reason, (), _other_build(build))
 
 
 def probe_driver() -> Driver:

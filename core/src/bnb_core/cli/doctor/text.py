@@ -20,10 +20,12 @@ def _rows(findings: Findings) -> Iterator[tuple[str, str]]:
     torch, driver = findings["torch"], findings["driver"]
     yield "bnb-core", findings["core"]
     yield "system", findings["system"]
-    build = f"built for CUDA {torch['cuda']}" if torch["cuda"] else torch["version"] and "built without CUDA"
+    built_for = f"CUDA {torch['cuda']}" if torch["cuda"] else torch["other_build"]
+    build = f"built for {built_for}" if built_for else torch["version"] and "built without CUDA"
     yield "torch", ", ".join(filter(None, [torch["version"], build, torch["error"] and "cannot be imported"]))
     supports = f"supports CUDA {driver['cuda']}" if driver["cuda"] else "none found"
-    yield "driver", f"{supports} ({driver['error']})" if driver["error"] else supports
+    if driver["cuda"] or not torch["other_build"]:
+        yield "driver", f"{supports} ({driver['error']})" if driver["error"] else supports
     if findings["pin"]:
         yield "pin", f"{PIN_VARIABLE}={findings['pin']}"
     if cpu := findings["cpu"]:
@@ -53,6 +55,8 @@ def _verdict_rows(verdict: Findings) -> Iterator[tuple[str, str]]:
 
 
 def _trial_rows(verdict: Findings) -> Iterator[tuple[str, str]]:
+    if triton := verdict.get("triton"):
+        yield "  triton", f"{'selected' if triton['usable'] else 'skipped'}: {triton['reason']}"
     if not verdict["trial"]:
         return
     evidence = verdict["evidence"]
@@ -96,8 +100,10 @@ def _conclusion(findings: Findings) -> str:
             if gpu["problem"] not in (None, findings["problem"])
         )
         return "\n\n".join(dict.fromkeys([findings["problem"], *others]))
-    if findings["other_gpus"] and not findings["gpus"]:
-        return "Every GPU passed its trials."
+    if findings["other_gpus"] and not (findings["gpus"] and findings["torch"]["cuda"]):
+        return "Every GPU that this torch can use passed its trials."
+    if (build := findings["torch"]["other_build"]) and not findings["gpus"]:
+        return f"This torch is built for {build}, but finds no GPU, so {_on_the_cpu(findings['cpu'])}"
     if not findings["gpus"]:
         later = f"\nFor a GPU, this torch would need: {findings['fix']}" if findings["fix"] else ""
         return f"There is no NVIDIA GPU, so {_on_the_cpu(findings['cpu'])}{later}"

@@ -3,14 +3,18 @@
 import os
 from dataclasses import dataclass
 
+from .. import triton
 from ..errors import Cause, Unusable
 from .discovery import discover
 from .plugin import Plugin
 from .remedy import PIN_VARIABLE, native_code, remedy
 from .versions import CudaVersion, plugin_name, rank, toolkit_of
 
-# What a problem says of the consequence, where nothing is pinned.
-FALLBACK = ", so bnb-core uses its much slower reference path"
+
+def fallback() -> str:
+    """What a problem says of the consequence, where nothing is pinned."""
+    slower = f"the slower bnb-{triton.NAME}" if triton.find() else "its much slower reference path"
+    return f", so bnb-core uses {slower}"
 
 
 @dataclass(frozen=True)
@@ -91,9 +95,8 @@ def _diagnosis(pin: str, torch_cuda: str | None, capability: int | None, candida
     if not pin:
         gpu = f" on this sm_{capability} GPU" if capability else ""
         reasons = " ".join(f"bnb-{each.name} is skipped: {each.reason}." for each in candidates)
-        return (
-            f"No kernel plugin serves torch's CUDA {torch_cuda}{gpu}{FALLBACK}. {reasons or 'No plugin is installed.'}"
-        )
+        reasons = reasons or "No plugin is installed."
+        return f"No kernel plugin serves torch's CUDA {torch_cuda}{gpu}{fallback()}. {reasons}"
     toolkit = toolkit_of(pin)
     if toolkit is None:
         return f"{PIN_VARIABLE}={pin!r} is not a CUDA version."

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .... import plugins
 from ....plugins.cuda import driver
-from ....plugins.cuda.selection import FALLBACK
+from ....plugins.cuda.selection import fallback
 from ....plugins.cuda.table import FAMILIES, KERNELS
 from .launcher import Launcher
 from .load_failure import load_failure
@@ -112,7 +112,8 @@ def _open(index: int, pin: str | None) -> Gpu | None:
         if selection.pinned:
             raise plugins.PluginError(selection.problem)
         if pin:
-            raise plugins.PluginError(f"{pin} rules out the reference path. {selection.problem.replace(FALLBACK, '')}")
+            problem = selection.problem.replace(fallback(), "")
+            raise plugins.PluginError(f"{pin} rules out the reference path. {problem}")
         if selection.problem not in _warned:
             warnings.warn(selection.problem, plugins.PluginWarning, stacklevel=2)
             _warned.add(selection.problem)

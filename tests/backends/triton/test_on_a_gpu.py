@@ -1,0 +1,109 @@
+"""What the conformance suite does not ask of the Triton backend."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import bnb_core
+import bnb_core.functional as F
+from backends.conformance.test_products import four_bit
+from bnb_core import optim
+from bnb_core.backends import Backend, using
+from bnb_core.ops.matmul4 import matmul4
+from closeness import assert_near
+from optim.runs import assert_same, contents, parameters, set_gradients
+from triton_plugin import triton_backend
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def _served():
+    with using(triton_backend(torch.device("cuda", 0)), "cuda"):
+        yield
+
+
+@pytest.mark.parametrize(("n", "k"), [(4096, 4096), (1008, 4544)])
+def test_a_real_layer_gives_the_same_sums_every_time(n, k):
+    weight, dense = four_bit("cuda", n, k, quant_type="nf4")
+    for m in 1, 9, 17, 33, 65, 129:
+        x = torch.randn(m, k, device="cuda", dtype=torch.bfloat16)
+        first = matmul4(x, weight)
+        assert_near(first, x.double() @ dense.T)
+        assert all(torch.equal(matmul4(x, weight), first) for _ in range(10))
+
+
+def test_a_large_weight_is_decoded_in_strips(monkeypatch):
+    monkeypatch.setattr("bnb_triton.matmul4._STRIP", 64 * 96)
+    weight, dense = four_bit("cuda", 200, 96)
+    x, bias = torch.randn(300, 96, device="cuda").half(), torch.randn(200, device="cuda").half()
+    assert_near(matmul4(x, weight, bias), x.double() @ dense.T + bias)
+
+
+def test_many_experts():
+    weight, dense = four_bit("cuda", 130, 48, 128)
+    experts = torch.randint(130, (700,), device="cuda").sort().values
+    starts = torch.bincount(experts, minlength=130).cumsum(0)[:-1].int()
+    x = torch.randn(700, 128, device="cuda", dtype=torch.bfloat16)
+    assert_near(matmul4(x, weight, None, False, starts), torch.einsum("mnk,mk->mn", dense[experts], x.double()))
+
+
+@pytest.mark.parametrize("kind", ["nf4", "fp4", "blockwise"])
+def test_every_magnitude_of_float32_gives_the_references_bits(kind):
+    x = (torch.rand(277, 64).sub(0.5).double() * 2.0 ** torch.arange(-148, 129.0).double()[:, None]).float().cuda()
+
+    def round_trip():
+        codes, state = getattr(F, f"quantize_{kind}")(x, blocksize=64)
+        return codes, state.absmax, getattr(F, f"dequantize_{kind}")(codes, state).view(torch.int32)
+
+    found = round_trip()
+    with using(Backend(), "cuda"):
+        torch.testing.assert_close(found, round_trip(), rtol=0, atol=0)
+
+
+def test_a_graph_replays_a_training_step():
+    runs = []
+    for is_captured in False, True:
+        params = parameters("cuda", torch.bfloat16)
+        optimizer, graph = optim.AdamW8bit(params), torch.cuda.CUDAGraph()
+        set_gradients(params, 0)
+        optimizer.step()
+        if is_captured:
+            with torch.cuda.graph(graph):
+                optimizer.step()
+        for _ in range(3):
+            graph.replay() if is_captured else optimizer.step()
+        runs.append(contents(optimizer))
+    assert_same(*runs)
+
+
+def test_a_graph_replays_layers_that_it_runs_for_the_first_time():
+    model = torch.nn.Sequential(bnb_core.nn.LinearNF4(256, 256), bnb_core.nn.Linear8bitLt(256, 64, True, False, 3.0))
+    model.to(torch.bfloat16).cuda().eval()
+    x, graph = torch.zeros(3, 256, device="cuda", dtype=torch.bfloat16), torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        with torch.cuda.graph(graph):
+            y = model(x)
+        x.normal_(std=5)
+        graph.replay()
+        assert torch.equal(y, model(x))
+    assert "backend triton, plugin triton, kernel few_tokens" in str(bnb_core.explain(model, 3, dtype=torch.bfloat16))
+
+
+OUTSIDE = """
+import torch, bnb_core
+from bnb_core.backends import using
+from triton_plugin import triton_backend
+with using(triton_backend(torch.device("cuda", 0)), "cuda"):
+    print(bnb_core.nn.EmbeddingNF4(8, 64).cuda()(torch.tensor([8], device="cuda")))
+"""
+
+
+def test_an_index_outside_the_table_fails():
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    result = subprocess.run([sys.executable, "-c", OUTSIDE], env=environment, capture_output=True, text=True)
+    assert result.returncode
+    assert "outside the table" in result.stdout + result.stderr
