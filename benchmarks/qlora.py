@@ -10,6 +10,7 @@ import json
 import multiprocessing
 import os
 import random
+import re
 import statistics
 import sys
 import tempfile
@@ -24,11 +25,17 @@ import harness
 from unsloth_job import OFFLINE, PROJECTIONS, save_model
 
 OPTIMIZED, UNSLOTH, UPSTREAM = "optimize", "unsloth", "peft on bitsandbytes"
-PREPARED, UNGRAPHED = "optimize, float32 activations", "optimize, cuda_graphs=False"
-OURS = OPTIMIZED, PREPARED, UNGRAPHED
+PREPARED, UNQUANTIZED = "optimize, float32 activations", "unsloth, 16-bit LoRA"
+INT8, UNGRAPHED, RESIDENT = "optimize, int8=True", "optimize, cuda_graphs=False", "optimize, offload=False"
+# The options of `optimize`.
+OURS = {OPTIMIZED: {}, PREPARED: {}, INT8: {"int8": True}, UNGRAPHED: {"cuda_graphs": False}}
+OURS[RESIDENT] = {"offload": False}
 # Sequences and their length. With None, each step has another length between `LENGTHS`.
 JOBS = {"512": (1, 512), "2048": (1, 2048), "4 × 2048": (4, 2048), "varying": (2, None)}
-VARIANTS = {OPTIMIZED: JOBS, UNSLOTH: JOBS, UPSTREAM: JOBS, PREPARED: ["2048"], UNGRAPHED: ["512"]}
+VARIANTS = {
+    OPTIMIZED: [*JOBS], UNSLOTH: [*JOBS], UPSTREAM: [*JOBS], INT8: ["2048", "4 × 2048"],
+    UNQUANTIZED: ["2048", "4 × 2048"], PREPARED: ["2048"], UNGRAPHED: ["512"], RESIDENT: ["4 × 2048"],
+}  # fmt: skip
 LENGTHS, WARM_UP_STEPS, STEPS_IN_A_TURN = (128, 1024), 4, 3
 
 
@@ -37,7 +44,7 @@ class Trainer:
 
     def __init__(self, variant, folder):
         self.variant = variant
-        self.model = self._unsloth(folder) if variant == UNSLOTH else self._peft(variant, folder)
+        self.model = (self._unsloth if variant.startswith(UNSLOTH) else self._peft)(variant, folder)
         import bitsandbytes as bnb
 
         assert ("+bnbcore" in bnb.__version__) != (variant == UPSTREAM), f"This is bitsandbytes {bnb.__version__}"
@@ -45,10 +52,10 @@ class Trainer:
         self.lengths = random.Random(0)
         self.tokens = torch.randint(3, 4096, (4, 2048), generator=torch.Generator().manual_seed(0)).cuda()
 
-    def _unsloth(self, folder):
+    def _unsloth(self, variant, folder):
         from unsloth import FastLanguageModel
 
-        model, _ = FastLanguageModel.from_pretrained(folder, 2048, torch.bfloat16, load_in_4bit=True)
+        model, _ = FastLanguageModel.from_pretrained(folder, 2048, torch.bfloat16, load_in_4bit=variant == UNSLOTH)
         return FastLanguageModel.get_peft_model(model, 16, PROJECTIONS)
 
     def _peft(self, variant, folder):
@@ -67,7 +74,7 @@ class Trainer:
         if variant in OURS:
             import bnb_core
 
-            bnb_core.optimize(model, cuda_graphs=variant != UNGRAPHED)
+            bnb_core.optimize(model, **OURS[variant])
         return model
 
     def step(self, job):
@@ -81,15 +88,17 @@ class Trainer:
         return loss.detach()
 
 
-def start(variant, place, upstream):
+def start(variant, place, upstream, own):
+    """All that is compiled goes to the folder `own`. unsloth sets torch's cache to a temporary folder."""
     global trainer
-    # Nothing is compiled yet. unsloth writes to the working folder, and greets on the standard output.
-    os.chdir(own := tempfile.mkdtemp(dir=place))
+    os.makedirs(own, exist_ok=True)
+    os.chdir(own)
+    tempfile.tempdir = own
     os.environ.update(OFFLINE, TORCHINDUCTOR_CACHE_DIR=f"{own}/inductor", TRITON_CACHE_DIR=f"{own}/triton")
     sys.stdout = sys.stderr
     if variant == UPSTREAM:
         sys.path.insert(0, upstream)
-    importlib.import_module("unsloth" if variant == UNSLOTH else "peft")
+    importlib.import_module("unsloth" if variant.startswith(UNSLOTH) else "peft")
     while not Path(place, "model").exists():
         time.sleep(0.1)
     trainer = Trainer(variant, f"{place}/model")
@@ -176,6 +185,7 @@ def main():
     parser.add_argument("--vocabulary", type=int, default=128256)
     parser.add_argument("--seconds", type=float, default=60, help="how long to go on taking turns")
     parser.add_argument("--wait-for", metavar="FILE", type=Path, help="after compiling, time once this file exists")
+    parser.add_argument("--caches", metavar="DIR", help="keep compiled code there, which shortens later first steps")
     parser.add_argument("--profile", nargs="*", choices=JOBS, default=[], help="profile the first variant's step")
     parser.add_argument("--plot", metavar="FILE", help="draw the speeds there")
     options = parser.parse_args()
@@ -186,9 +196,10 @@ def main():
         workers, started = {}, []
         for each in variants:
             for job in VARIANTS[each]:
-                if each in OURS or job == "512":
+                if each in OURS or job == VARIANTS[each][0]:
+                    own = os.path.abspath(Path(options.caches or place, re.sub(r"\W+", "-", f"{each} {job}")))
                     worker = stack.enter_context(ProcessPoolExecutor(1, context))
-                    started.append(worker.submit(start, each, place, upstream))
+                    started.append(worker.submit(start, each, place, upstream, own))
                 workers[each, job] = worker
         try:
             save_model(f"{place}/saving", options.layers, options.vocabulary)

@@ -7,6 +7,7 @@ import io
 import pytest
 import torch
 from peft import IA3Config, PeftModel, get_peft_model, prepare_model_for_kbit_training
+from transformers import T5Config, T5ForConditionalGeneration
 
 import bnb_core
 from models.optimize.families import (
@@ -144,6 +145,14 @@ def test_logits_are_computed_only_for_a_caller_who_reads_them():
     assert fast(**batch()).logits.float()._values_now is None  # accelerate casts every output
     assert type(fast(batch()["input_ids"]).logits) is torch.Tensor
     assert_same_step(plain, fast, loss_of=with_penalty)
+
+
+def test_a_model_with_a_loss_of_its_own_keeps_it():
+    config = T5Config(vocab_size=200, d_model=64, d_ff=64, d_kv=16, num_layers=1, num_heads=4, decoder_start_token_id=0)
+    model = bnb_core.quantize(T5ForConditionalGeneration(config), progress=False)
+    plain, fast = pair(get_peft_model(model, lora()), None)
+    assert_same_step(plain, fast)
+    assert "base_model.model.lm_head" in obstacles(fast)
 
 
 def test_float32_activations_with_bfloat16_products():

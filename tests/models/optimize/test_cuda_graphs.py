@@ -69,14 +69,40 @@ def test_replays_follow_new_inputs_and_weights_and_overwrite_nothing():
     assert replayed(fast) == before
 
 
+def test_a_run_follows_pefts_losses():
+    def losses(model):
+        optimizer = bnb_core.optim.AdamW8bit([each for each in model.parameters() if each.requires_grad], 2e-3)
+        for start in range(100):
+            tokens = (torch.arange(64, device="cuda").view(2, 32) + 7 * start) % 50 + 3
+            loss = model(input_ids=tokens, labels=tokens).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            yield loss.item()
+
+    plain, fast = map(checkpointed, models())
+    wanted, found = list(losses(plain)), list(losses(fast))
+    assert found == pytest.approx(wanted, rel=0.01)
+    assert wanted[-1] < 0.9 * wanted[0]
+    assert replayed(fast) == (100 - PATIENCE) * 2 * LAYERS
+
+
+def test_blocks_from_the_compilers_cache_are_replayed_too():
+    for _ in range(2):
+        fast = checkpointed(models()[1])
+        for _ in range(PATIENCE + 1):
+            step(fast, fresh())
+        assert replayed(fast) == 2 * LAYERS
+
+
 def test_only_sizes_that_last_are_replayed():
     plain, fast = map(checkpointed, models())
     for length in 20, 31, 20, 31, 20, 31, 20:
         assert_same_step(plain, fast, fresh(length), tolerance=TOLERANCE)
     assert not replayed(fast)
     for length in 40, 24, 40:
-        before = replayed(fast)
         for _ in range(PATIENCE + 1):
+            before = replayed(fast)
             assert_same_step(plain, fast, fresh(length), tolerance=TOLERANCE)
         assert replayed(fast) == before + 2 * LAYERS, bnb_core.explain(fast)
         torch.cuda.empty_cache()

@@ -42,6 +42,9 @@ _BACKWARD = _known_to(
     donated_buffer=False,
     # If it is compiled with its forward, it fails while there is still a way out.
     force_non_lazy_backward_lowering=True,
+    # That cache knows our functions only by name, and a hit skips `compile_by_inductor`'s steps. Inductor's own stays.
+    enable_autograd_cache=False,
+    enable_remote_autograd_cache=False,
 )
 _numbers = itertools.count()
 _log = logging.getLogger("bnb_core")

@@ -22,9 +22,13 @@ def compile_by_inductor(traced: fx.GraphModule, inputs: list[Any], wrapping: Wra
     """The result draws the random numbers that eager code would."""
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
+    from .overwriting import overwrite_operands
+
     def inner(module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         _keep_no_idle_random_state(module)
         wrap = wrapping and wrapping(module.graph, kwargs.get("is_backward", False))
+        overwrite_operands(module.graph)
+        module.recompile()
         compiled: Any = compile_fx_inner(module, *args, **kwargs)
         if wrap and getattr(compiled, "current_callable", None) and not compiled.mutated_inputs:
             compiled.current_callable = wrap(compiled.current_callable)

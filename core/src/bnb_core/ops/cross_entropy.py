@@ -14,14 +14,16 @@ from ..formats.sizes import ceil_div
 # A chunk has this many logits, which is about what a block's backward holds anyway. A long batch has longer chunks,
 # since each one reads the whole head.
 CHUNK_LOGITS, MOST_CHUNKS = 1 << 26, 8
+# A GEMM works on whole tiles of about this many rows.
+_TILE_ROWS = 128
 # Gradients are computed before the loss scaler's factor is known. This keeps small probabilities normal in float16.
 _GAIN = 64.0
 
-Scorer = Callable[[Tensor, Tensor, Sequence[Step], int], tuple[Tensor, Tensor]]
+Scorer = Callable[[Tensor, Tensor, Sequence[Step], int], Tensor]
 
 
-def score(logits: Tensor, labels: Tensor, steps: Sequence[Step], ignored: int) -> tuple[Tensor, Tensor]:
-    """Each row's loss after `steps`, and `_GAIN` times its gradient. It is written to be compiled."""
+def score(logits: Tensor, labels: Tensor, steps: Sequence[Step], ignored: int) -> Tensor:
+    """Each row's loss after `steps`. `logits` become `_GAIN` times its gradient. It is written to be compiled."""
     slope: Tensor | float
     values, slope = logits, _GAIN
     for step in steps:
@@ -32,8 +34,9 @@ def score(logits: Tensor, labels: Tensor, steps: Sequence[Step], ignored: int) -
     targets = torch.where(counts, labels[:, None], 0)
     normalizer = values.logsumexp(1, keepdim=True)
     is_target = torch.arange(values.shape[1], device=values.device) == targets
-    gradient = torch.where(counts, ((values - normalizer).exp() - is_target.float()) * slope, 0)
-    return torch.where(counts, normalizer - values.gather(1, targets), 0)[:, 0], gradient.to(logits.dtype)
+    losses = torch.where(counts, normalizer - values.gather(1, targets), 0)[:, 0]
+    logits.copy_(torch.where(counts, ((values - normalizer).exp() - is_target.float()) * slope, 0))
+    return losses
 
 
 def summed_cross_entropy(logits: Tensor, labels: Tensor, ignored: int, scorer: Scorer = score) -> Tensor:
@@ -49,6 +52,8 @@ def summed_cross_entropy(logits: Tensor, labels: Tensor, ignored: int, scorer: S
         source, head, steps = logits.operands[0], logits.operands[1:], logits.steps  # type: ignore[assignment]
     rows = source.reshape(len(labels), source.shape[-1])
     size = max(CHUNK_LOGITS // logits.shape[-1], ceil_div(len(labels), MOST_CHUNKS), 1)
+    if size > _TILE_ROWS:
+        size = _TILE_ROWS * round(size / _TILE_ROWS)
     with without_autocast(rows):
         if torch.is_grad_enabled() and rows.requires_grad:
             total: Tensor = _Chunked.apply(rows, labels, ignored, size, head, steps, scorer)  # type: ignore[no-untyped-call]
@@ -77,13 +82,13 @@ class _Chunked(torch.autograd.Function):
         gradient, losses = rows.new_empty(rows.shape), []
         chunks = zip(rows.detach().split(size), labels.split(size), gradient.split(size), strict=True)
         for chunk, targets, out in chunks:
-            loss, of_logits = scorer(chunk if head is None else F.linear(chunk, *head), targets, steps, ignored)
+            logits = chunk.clone() if head is None else F.linear(chunk, *head)
+            losses.append(scorer(logits, targets, steps, ignored))
             if head is None:
-                out.copy_(of_logits)
+                out.copy_(logits)
             else:
-                torch.mm(of_logits, head[0], out=out)
-            losses.append(loss)
-            del of_logits
+                torch.mm(logits, head[0], out=out)
+            del logits
         ctx.save_for_backward(gradient, labels != ignored)
         return torch.cat(losses).sum()
 

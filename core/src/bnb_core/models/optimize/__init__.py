@@ -20,17 +20,21 @@ from . import adapters, loss
 from .blocks import Family, family_of, find_blocks
 from .checkpointing import adopt_checkpoint
 from .forwards import install, replacement
+from .offload import Offloader
 
 M = TypeVar("M", bound=nn.Module)
 
 
-def optimize(model: M, *, int8: bool = False, compiler: str | None = "inductor", cuda_graphs: bool = True) -> M:
+def optimize(
+    model: M, *, int8: bool = False, compiler: str | None = "inductor", cuda_graphs: bool = True, offload: bool = True
+) -> M:
     """Make calls with gradients faster, and return the model. Its results, parameters and keys stay what they were.
 
     LoRA adapters are fused with their 4-bit layers, repeated blocks are compiled at their first call, and a causal
     language model's loss takes the logits in chunks. `explain` says which parts run as before, and why.
     `compiler` is a backend of torch.compile, or None to compile nothing. `cuda_graphs` replays the blocks of short
-    steps, which sets one block's working memory aside.
+    steps, which sets one block's working memory aside. `offload` keeps the large inputs of checkpointed blocks in the
+    host's memory until the backward.
     `int8` lets 4-bit layers round large products to 8 bits, with or without gradients. That is faster still, and
     changes each product by about 1%.
     """
@@ -45,7 +49,9 @@ def optimize(model: M, *, int8: bool = False, compiler: str | None = "inductor",
     families: dict[type, Family] = {}
     for owner, block in find_blocks(model):
         if not family_of(block):
-            install(block, families.setdefault(type(block), Family(compiler, cuda_graphs)).forward)
+            if type(block) not in families:
+                families[type(block)] = Family(compiler, cuda_graphs, Offloader(block) if offload else None)
+            install(block, families[type(block)].forward)
         install(owner, _model_forward(type(owner).forward))
     module: Any
     for module in model.modules():
@@ -80,6 +86,7 @@ def _model_forward(original: Callable[..., Any]) -> Callable[..., Any]:
         unasked = all(kwargs.get(name) is None for name in ("use_cache", "past_key_values", "cache", "position_ids"))
         if unasked and len(args) <= 1 and getattr(model.config, "use_cache", False):
             kwargs["use_cache"] = False
+        model.loss_function.was_passed_over = True
         token = loss.to_defer.set(None if loss.head_obstacle(model) else model.get_output_embeddings())
         try:
             return original(model, *args, **kwargs)

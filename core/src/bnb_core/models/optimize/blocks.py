@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from ...nn.quantized_module import QuantizedModule
 from . import adapters
 from .cuda_graphs import Replays
 from .forwards import installed, is_hooked, replacement
+from .offload import Offloader
 from .siblings import join_siblings
 
 # The block whose next call is to checkpoint itself.
@@ -53,8 +55,8 @@ def _call(forward: Any, block: nn.Module, args: tuple[Any, ...], kwargs: dict[st
 class Family:
     """The graphs that the blocks of one class share. `forward` is what those blocks are given."""
 
-    def __init__(self, compiler: str | None, cuda_graphs: bool) -> None:
-        self.replays = Replays()
+    def __init__(self, compiler: str | None, cuda_graphs: bool, offloader: Offloader | None) -> None:
+        self.replays, self.offloader = Replays(), offloader
         replaying = self.replays.wrapping if cuda_graphs else None
         self._compiler = None if compiler is None else compiler_named(compiler, replaying)
         self._compiled: dict[bool, Compiled] = {}
@@ -69,7 +71,10 @@ class Family:
             to_checkpoint.set(None)
             self.last_obstacle = _obstacle_among((args, kwargs))
             run = _call if self.obstacle(block, adopt=True) or self.last_obstacle else self._runner()
-            return run(type(block).forward, block, args, kwargs, checkpointed)
+            call = partial(run, type(block).forward, block, args, kwargs, checkpointed)
+            if self.offloader and checkpointed and run is not _call and not has_saving_hooks():
+                return self.offloader.call(call, [*args, *kwargs.values()])
+            return call()
 
         vars(forward)["family"] = self
         self.forward = forward

@@ -37,6 +37,8 @@ class CausalLoss:
 
     def __init__(self, original: Any, compiler: Compiler | None) -> None:
         self.original, self._compiler = original, compiler
+        # Whether the last forward with labels and gradients went without it, as T5's does.
+        self.was_passed_over = False
 
     @functools.cached_property
     def scorer(self) -> Scorer:
@@ -48,6 +50,7 @@ class CausalLoss:
     ) -> Any:  # fmt: skip
         if is_compiling() or is_watched() or logits.shape[-1] != vocab_size or hasattr(logits, "device_mesh"):
             return self.original(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs)
+        self.was_passed_over = False
         if shift_labels is None:
             shift_labels = nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
         total = summed_cross_entropy(logits, shift_labels, ignore_index, self.scorer)

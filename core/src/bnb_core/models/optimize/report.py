@@ -32,6 +32,8 @@ def parts_of(model: nn.Module) -> Iterator[Part]:
             assert head is not None
             if not isinstance(module.loss_function, loss.CausalLoss):
                 yield _part(names[head], "loss", "", "as before", "it is not the loss of a causal language model")
+            elif module.loss_function.was_passed_over:
+                yield _part(names[head], "loss", "", "as before", "the model computes it in a way of its own")
             else:
                 gain, rest = (
                     "the head and the loss run in chunks",
@@ -49,6 +51,8 @@ def _block(name: str, block: nn.Module) -> Part:
         gain += f"; {family.replays.count} passes were replayed as CUDA graphs"
     if family.replays.obstacle:
         gain += f"; no CUDA graph, since {family.replays.obstacle}"
+    if family.offloader and family.offloader.count:
+        gain += f"; {family.offloader.count} inputs waited in the host's memory"
     if family.failure and family.graphs:
         return _part(name, subject, "", f"{gain}, but for new kinds of call", family.failure)
     return _part(name, subject, gain, "not compiled", family.obstacle(block) or family.failure or family.last_obstacle)
