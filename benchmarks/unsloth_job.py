@@ -19,7 +19,7 @@ from pathlib import Path
 import torch
 
 import harness
-from llama import SHAPES
+from optimized_generate import SHAPE
 
 PATHS = {
     "default": {},
@@ -31,20 +31,22 @@ BATCH, LENGTH, VOCABULARY, STEPS, NEW_TOKENS = 2, 512, 4096, 10, 16
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
-def save_model(folder, layers, vocabulary=VOCABULARY):
+def save_tokenizer(folder):
     from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+    from transformers import PreTrainedTokenizerFast
 
     tokens = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(False)
     special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(folder)
-    shape = SHAPES["8b"]
-    config = LlamaConfig(
-        vocab_size=vocabulary, hidden_size=shape.width, intermediate_size=shape.hidden, num_hidden_layers=layers,
-        num_attention_heads=shape.heads, num_key_value_heads=shape.kv_heads, pad_token_id=0,
-    )  # fmt: skip
+
+
+def save_model(folder, layers, vocabulary=VOCABULARY):
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    save_tokenizer(folder)
+    config = LlamaConfig(**SHAPE | {"vocab_size": vocabulary, "num_hidden_layers": layers}, pad_token_id=0)
     torch.manual_seed(0)
     with torch.device("cuda"):
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)

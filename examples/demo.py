@@ -27,6 +27,8 @@ def main() -> None:
     before = megabytes(model)
 
     bnb_core.quantize(model, device=args.device)
+    if model.device.type == "cuda":
+        bnb_core.optimize(model)
 
     chat = [{"role": "user", "content": args.prompt}]
     if tokenizer.chat_template:
@@ -34,7 +36,7 @@ def main() -> None:
     else:
         prompt = tokenizer(args.prompt, return_tensors="pt")
     prompt = prompt.to(args.device)
-    model.generate(**prompt, max_new_tokens=2, do_sample=False)  # the first call loads the kernels
+    model.generate(**prompt, max_new_tokens=2, do_sample=False)  # the first call loads or compiles kernels
     start = time.perf_counter()
     answer = model.generate(**prompt, max_new_tokens=args.tokens, do_sample=False)[
         0, prompt.input_ids.shape[1] :

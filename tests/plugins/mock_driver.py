@@ -3,7 +3,7 @@
 import ctypes
 import struct
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from bnb_core.plugins.cuda.table import KERNELS
@@ -30,6 +30,9 @@ class Map(NamedTuple):
 
 
 def _decode(param, value):
+    if param.struct and param.count:
+        one, size = replace(param, count=None), param.struct.size
+        return [_decode(one, value[at : at + size]) for at in range(0, len(value), size)]
     if param.struct:
         fields = param.struct.unpack(value)
         return {field.name: _decode(field, fields[field.name]) for field in param.struct.fields}

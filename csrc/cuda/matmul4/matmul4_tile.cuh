@@ -68,6 +68,9 @@ struct Tile {
   f32 gain;
   f32* partials;
   const Geometry& g;
+  // Which group of rows this CTA has, and how rows are dealt to groups.
+  const int group = blockIdx.y;
+  const table::Deal& row_tiles = g.row_tiles;
 
   const i32 m = p.m, n = p.n, k = p.k;
   const Scales scales{p.weight.scales};
@@ -81,8 +84,8 @@ struct Tile {
   const int warp_row = 16 * (kTeam == 1 ? start(g.warp_tiles, row_warp) : row_warp);
 
   const int first_token = token_tile.first, tokens = token_tile.count;
-  const int first_row = 16 * start(g.row_tiles, blockIdx.y);
-  const int rows = min(n, 16 * start(g.row_tiles, blockIdx.y + 1)) - first_row;
+  const int first_row = 16 * start(row_tiles, group);
+  const int rows = min(n, 16 * start(row_tiles, group + 1)) - first_row;
   const int warp_rows = min(rows, 16 * start(g.warp_tiles, row_warp + 1)) - warp_row;  // may be negative
   const u32 first_stacked_row = token_tile.expert * n + first_row;
   const int stage_k = kWarpK << g.k_shift;

@@ -17,11 +17,13 @@ from bnb_core.backends import open_backend, using
 from bnb_core.backends.cuda.matmul4.plan import WARP_K, Problem, candidates
 from bnb_core.backends.cuda.runtime.gpu import TYPE_NAMES
 from bnb_core.backends.cuda.runtime.launcher import Launcher
+from bnb_core.formats.projection import Projection
 from bnb_core.formats.rotation import LowRank
 from bnb_core.formats.weight4 import Epilogue, Form4, Weight4
 from bnb_core.formats.weight8 import Weight8
 from bnb_core.ops.checks import FLOATS
 from bnb_core.plugins.cuda.table import KERNELS
+from bnb_core.plugins.cuda.table.decoding import HEAD_WIDTHS
 from bnb_core.plugins.cuda.table.matmul4 import PORTABLE, TILINGS, TURING
 from older_card import pose_if_asked
 
@@ -112,6 +114,20 @@ def experts(backend, device):
             multiply(route, device, dtype, m, 36, 640, starts=starts)
 
 
+def decoding(backend, device):
+    for dtype in torch.float16, torch.bfloat16:
+        for m, sizes in itertools.product((1, 7, 13, 27), [(20, 35), (200, 35, 70), (500,), (9000, 9000)]):
+            x, down = noise(device, dtype, m, 320), noise(device, torch.float32, 11, 320)
+            terms = [(noise(device, dtype, m, n), down, noise(device, torch.float32, n, 11)) for n in sizes]
+            weights = [packed_weight(device, (n, 320)) for n in sizes]
+            backend.project_4bit(x, [Projection(w, None, *more) for w, more in zip(weights, terms, strict=True)])
+        for width, places in itertools.product(HEAD_WIDTHS, (21, 2100)):
+            shapes = (3, 1), (1, 1), (1, 1), (1, places), (1, places)
+            tensors = [noise(device, dtype, 2, *shape, width) for shape in shapes]
+            mask = torch.ones(2, 1, 1, places, dtype=torch.bool, device=device)
+            backend.attend(*tensors, torch.tensor([places - 1], device=device), mask, 0.1)
+
+
 def int8_products(backend, device):
     for hidden, m, n, k, outliers in [
         ((), 9, 37, 33, 2),  # general
@@ -174,8 +190,10 @@ def optimizers(backend, device):
 
 PARTS = {
     part.__name__: part
-    for part in (codecs, gathers, tilings, general_products, experts, int8_products, rotated_products, optimizers)
-}
+    for part in (
+        codecs, gathers, tilings, general_products, experts, decoding, int8_products, rotated_products, optimizers,
+    )
+}  # fmt: skip
 
 
 def missed_by(parts, backend, device):

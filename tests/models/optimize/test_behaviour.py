@@ -167,9 +167,10 @@ def test_float16_without_autocast_keeps_float32_adapters():
         assert is_fused(fast, torch.float16)
 
 
-def test_generation_is_untouched(device):
+def test_calls_without_gradients_are_untouched(device):
     plain, fast = pair(adapted("llama", device, torch.bfloat16).eval(), "inductor")
     options = {"max_new_tokens": 6, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    options["disable_compile"] = True
     before, after = (each.generate(input_ids=batch(device=device)["input_ids"], **options) for each in (plain, fast))
     assert all(map(torch.equal, before.logits, after.logits))
     assert "compiled, in" not in bnb_core.explain(fast)

@@ -1,6 +1,7 @@
 """Reads and suspends autocast on any device, including those that have none."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -17,3 +18,14 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
 
 def without_autocast(tensor: Tensor) -> AbstractContextManager[object]:
     return nullcontext() if autocast_dtype(tensor) is None else torch.autocast(tensor.device.type, enabled=False)
+
+
+@contextmanager
+def without_cached_casts() -> Iterator[None]:
+    """Autocast frees its copies of weights when it ends, so a graph must make its own."""
+    was_enabled = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(was_enabled)

@@ -18,6 +18,11 @@ def has_call_hooks(module: nn.Module) -> bool:
     )
 
 
+def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    """Its own hooks that run before or after its forward."""
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
 def has_global_hooks() -> bool:
     """Whether a hook runs with every module's forward or backward."""
     forward = _module._global_forward_hooks or _module._global_forward_pre_hooks

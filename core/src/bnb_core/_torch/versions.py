@@ -11,6 +11,8 @@ Forward = TypeVar("Forward", bound=Callable[..., Any])
 # Before, torch.compile did not follow subclasses of Parameter.
 COMPILES_LAYERS = torch.__version__ >= "2.8"
 SPLITS_LAYERS = torch.__version__ >= "2.6"
+# Before, `use_mem_pool` was missing, or took the allocations of all threads.
+HAS_MEMORY_POOLS = torch.__version__ >= "2.8"
 
 
 def compiled_if_possible(forward: Forward) -> Forward:

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from ..formats import rotation
 from ..formats.optimizer_step import Batch, Settings
+from ..formats.projection import Projection
 from ..formats.scales import Nested, Scales
 from ..formats.weight4 import Epilogue, Form4, Weight4
 from ..formats.weight8 import OutlierList, Weight8
-from .reference import blockwise, composed, four_bit, gather, int8, optim, rotated
+from .reference import blockwise, composed, decoding, four_bit, gather, int8, optim, rotated
 
 # A prepared product takes the operands that it was prepared with: (x, weight, starts, epilogue) or (x, weight, bias).
 # It serves any contiguous `x` of that dtype, device and width, whatever its rows and alignment, and any such `starts`,
@@ -131,6 +132,23 @@ class Backend:
         """rows·weightᵀ + bias + extra. Given `total`, an earlier result, it adds to that in place."""
         y = int8.product(*rows, *weight, None if bias is None else bias.detach().view(-1), dtype)
         return rotated.with_terms(y, extra, total)
+
+    # A decoding step. No size is zero.
+
+    def project_4bit(self, x: Tensor, layers: Sequence[Projection]) -> list[Tensor] | None:
+        """The results of layers that read one input, or None if `prepare_matmul4` for each is as fast."""
+        return None
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, keys: Tensor, values: Tensor, place: Tensor, mask: Tensor,
+        scale: float,
+    ) -> Tensor:  # fmt: skip
+        """Store one token's `key` and `value` at `place` of the cache, and attend to the cache.
+
+        All are (batch, heads, tokens, width), where several of the query's heads may share one of the others. The
+        boolean `mask` is (batch or 1, 1, 1, places), and false beyond `place`.
+        """
+        return decoding.attend(query, key, value, keys, values, place, mask, scale)
 
     # LLM.int8. Tensors are matrices, but for scales and biases.
 

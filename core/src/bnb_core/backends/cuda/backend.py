@@ -8,14 +8,16 @@ from torch import Tensor
 
 from ...formats import rotation
 from ...formats.optimizer_step import Batch, Settings
+from ...formats.projection import Projection
 from ...formats.scales import Nested, Scales
 from ...formats.weight4 import Epilogue, Form4, Weight4
 from ...formats.weight8 import Weight8
 from ...plugins.cuda.table import FAMILIES
 from ..backend import Backend, Int8Product, Product, Route
-from . import codec, gather
+from . import attention, codec, gather
 from .int8.launch import Int8Launcher
 from .matmul4 import tuned
+from .matmul4.joined import JoinedLauncher
 from .matmul4.launch import Forced, Matmul4Launcher
 from .matmul4.plan import Plan
 from .optim import launch as optim
@@ -68,6 +70,7 @@ class CudaBackend(DriverOnly):
         self.gpu = gpu
         self.plugin, self.families = gpu.plugin.name, gpu.families
         self.matmul4 = Matmul4Launcher(gpu, forced, tuning)
+        self.joined = JoinedLauncher(gpu)
         self.int8 = Int8Launcher(gpu)
         self.rotated = RotatedLauncher(gpu)
         if "rotated_wgmma" in gpu.families:  # Hopper multiplies much faster than it reads
@@ -165,6 +168,17 @@ class CudaBackend(DriverOnly):
         extra: rotation.LowRank | None = None, total: Tensor | None = None,
     ) -> Tensor:  # fmt: skip
         return self.rotated.rotated_product(rows, weight, bias, dtype, extra, total)
+
+    def project_4bit(self, x: Tensor, layers: Sequence[Projection]) -> list[Tensor] | None:
+        return None if self.matmul4.forced else self.joined.project(x, layers)
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, keys: Tensor, values: Tensor, place: Tensor, mask: Tensor,
+        scale: float,
+    ) -> Tensor:  # fmt: skip
+        if attention.serves(self.gpu, query, key, value, keys, values):
+            return attention.attend(self.gpu, query, key, value, keys, values, place, mask, scale)
+        return super().attend(query, key, value, keys, values, place, mask, scale)
 
     def quantize_rows(self, x: Tensor, threshold: float) -> tuple[Tensor, Tensor, Tensor | None]:
         if not x.numel():

@@ -15,7 +15,9 @@ from torch import Tensor, bfloat16, float16, float32
 from ... import functional as F
 from ...backends import Backend, using
 from ...backends.reference.composed import rotated_product
+from ...backends.reference.decoding import add_terms
 from ...formats.optimizer_step import STATE_BLOCKSIZE
+from ...formats.projection import Projection
 from ...formats.scales import Scales
 from ...formats.weight4 import Epilogue, Form4, Weight4
 from ...formats.weight8 import Weight8
@@ -105,6 +107,23 @@ def _experts(dtype: torch.dtype, backend: Backend, make: Operands) -> Sequence[T
     return [backend.prepare_matmul4(x, stack, starts=starts)(x, stack, starts, None)]
 
 
+def _project(dtype: torch.dtype, backend: Backend, make: Operands) -> Sequence[Tensor]:
+    x, down = make.normal(dtype, 3, 256), make.normal(float32, 5, 256)
+    terms = [(make.normal(dtype, 3, n), down, make.normal(float32, n, 5), 0.02) for n in (200, 48)]
+    layers = [Projection(make.weight4(len(each[2]), 256), None, *each) for each in terms]
+    return backend.project_4bit(x, layers) or [
+        add_terms(backend.prepare_matmul4(x, each.weight)(x, each.weight, None, None), x, each) for each in layers
+    ]
+
+
+def _attend(dtype: torch.dtype, backend: Backend, make: Operands) -> Sequence[Tensor]:
+    query, key, value = (make.normal(dtype, 2, heads, 1, 64) for heads in (6, 2, 2))
+    keys, values = (make.normal(dtype, 2, 2, 300, 64) for _ in range(2))
+    place, mask = make.integers(torch.int64, 290, 291, 1), make.integers(torch.bool, 0, 2, 2, 1, 1, 300)
+    mask[..., 291:] = False
+    return backend.attend(query, key, value, keys, values, place, mask, 0.125), keys, values
+
+
 def _int8(dtype: torch.dtype, m: int, n: int, k: int, backend: Backend, make: Operands) -> Sequence[Tensor]:
     x, weight, bias = make.normal(dtype, m, k), make.weight8(n, k), make.normal(dtype, n)
     x[-1, ::50] = 9  # outliers
@@ -170,5 +189,7 @@ def trials() -> Iterator[Trial]:
             case = f"{name}{', transposed' * transposed}"
             yield Trial("4-bit product in int8", case, partial(_rotated, dtype, transposed), _INT8_ERROR)
         yield Trial("4-bit experts", name, partial(_experts, dtype), rounding)
+        yield Trial("decoding: joined products", name, partial(_project, dtype), rounding)
+        yield Trial("decoding: attention", name, partial(_attend, dtype), rounding)
     yield Trial("Adam's step", "32-bit state", partial(_adam, 32), 1e-4)
     yield Trial("Adam's step", "8-bit state", partial(_adam, 8), _ONE_CODE)

@@ -1,4 +1,4 @@
-"""`optimize`: makes a quantized model train in less time.
+"""`optimize`: makes a quantized model train and generate in less time.
 
 Each part gives some modules of the instance another forward, which hands a call that it cannot serve to the original.
 They know peft, transformers and diffusers by their attributes, and import none of them.
@@ -16,10 +16,10 @@ from ..._torch.compiler import compiler_named
 from ..._torch.versions import COMPILES_LAYERS
 from ...nn import Linear4bit
 from ...nn.quantized_module import QuantizedModule
-from . import adapters, loss
+from . import adapters, generation, loss
 from .blocks import Family, family_of, find_blocks
 from .checkpointing import adopt_checkpoint
-from .forwards import install, replacement
+from .forwards import install, replacement, without_gradients
 from .offload import Offloader
 
 M = TypeVar("M", bound=nn.Module)
@@ -28,7 +28,7 @@ M = TypeVar("M", bound=nn.Module)
 def optimize(
     model: M, *, int8: bool = False, compiler: str | None = "inductor", cuda_graphs: bool = True, offload: bool = True
 ) -> M:
-    """Make calls with gradients faster, and return the model. Its results, parameters and keys stay what they were.
+    """Make training and `generate` faster, and return the model. Its results, parameters and keys stay what they were.
 
     LoRA adapters are fused with their 4-bit layers, repeated blocks are compiled at their first call, and a causal
     language model's loss takes the logits in chunks. `explain` says which parts run as before, and why.
@@ -59,6 +59,9 @@ def optimize(
             module.int8 = bool(int8)
         adapters.fuse(module)
         adopt_checkpoint(module)
+        if generation.can_generate(module):
+            install(module, _model_forward(type(module).forward))
+            generation.speed_up(module, compiler, cuda_graphs)
         if (head := loss.head_of(module)) is not None:
             if loss.is_causal_loss(module.loss_function):
                 module.loss_function = loss.CausalLoss(module.loss_function, compile_graph if COMPILES_LAYERS else None)
@@ -77,7 +80,7 @@ def _model_forward(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)  # trainers and `generate` read the signature
     def forward(model: Any, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled() or is_compiling():
-            return original(model, *args, **kwargs)
+            return without_gradients(model, args, kwargs)
         _adopt_checkpoints(model)
         if kwargs.get("labels") is None or not isinstance(vars(model).get("_loss_function"), loss.CausalLoss):
             return original(model, *args, **kwargs)

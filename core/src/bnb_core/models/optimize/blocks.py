@@ -18,7 +18,7 @@ from ..._torch.versions import COMPILES_LAYERS
 from ...nn.quantized_module import QuantizedModule
 from . import adapters
 from .cuda_graphs import Replays
-from .forwards import installed, is_hooked, replacement
+from .forwards import installed, is_hooked, replacement, without_gradients
 from .offload import Offloader
 from .siblings import join_siblings
 
@@ -66,7 +66,7 @@ class Family:
         @replacement
         def forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
             if not torch.is_grad_enabled() or is_compiling():
-                return type(block).forward(block, *args, **kwargs)
+                return without_gradients(block, args, kwargs)
             checkpointed = to_checkpoint.get() is block
             to_checkpoint.set(None)
             self.last_obstacle = _obstacle_among((args, kwargs))

@@ -4,14 +4,24 @@ The forward is a bound method, so a deep copy gets its own, and a pickle holds o
 """
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from types import MethodType
 from typing import Any, TypeVar
 
 from torch import nn
+from torch.compiler import is_compiling
 
 from ..._torch.hooks import has_call_hooks
 
 F = TypeVar("F", bound=Callable[..., Any])
+# What takes the calls of models and blocks while `generate` runs.
+serving: ContextVar[Callable[..., Any] | None] = ContextVar("serving", default=None)
+
+
+def without_gradients(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A call that training's parts leave alone."""
+    serve = None if is_compiling() else serving.get()
+    return serve(module, args, kwargs) if serve else type(module).forward(module, *args, **kwargs)
 
 
 def replacement(function: F) -> F:

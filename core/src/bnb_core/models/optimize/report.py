@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from . import adapters, loss
+from . import adapters, generation, loss
 from .blocks import family_of, find_blocks
 
 
@@ -27,7 +27,9 @@ def parts_of(model: nn.Module) -> Iterator[Part]:
             yield _part(name, "adapter", gain, "not fused", adapters.obstacle(module))
     for _, block in find_blocks(model):
         yield _block(names[block], block)
-    for module in names:
+    for module, name in names.items():
+        if decoder := generation.decoder_of(module):
+            yield _generate(f"{name}.generate".lstrip("."), module, decoder)
         if (head := loss.head_of(module)) in names:
             assert head is not None
             if not isinstance(module.loss_function, loss.CausalLoss):
@@ -56,6 +58,15 @@ def _block(name: str, block: nn.Module) -> Part:
     if family.failure and family.graphs:
         return _part(name, subject, "", f"{gain}, but for new kinds of call", family.failure)
     return _part(name, subject, gain, "not compiled", family.obstacle(block) or family.failure or family.last_obstacle)
+
+
+def _generate(name: str, model: nn.Module, decoder: generation.Decoder) -> Part:
+    gain = "its step is recorded at each call"
+    if decoder.tokens:
+        gain = f"the last call replayed {decoder.recordings} recorded step(s) for {decoder.tokens} token(s)"
+    if decoder.blocks.obstacle:
+        gain += f"; blocks are not compiled: {decoder.blocks.obstacle}"
+    return _part(name, "generation", gain, "as before", generation.kind_obstacle(model) or decoder.obstacle)
 
 
 def _part(name: str, subject: str, gain: str, otherwise: str, obstacle: str | None) -> Part:

@@ -17,7 +17,7 @@ MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97
 _STATIC_SHARED_BYTES = 1
 _MAX_DYNAMIC_SHARED_BYTES = 8
 # CUstreamCaptureMode
-_CAPTURE_RELAXED = 2
+CAPTURE_RELAXED = 2
 
 
 class DriverError(RuntimeError):
@@ -114,7 +114,7 @@ class Device:
     @contextmanager
     def _loading(self) -> Iterator[None]:
         # Loading allocates, which a graph capture forbids unless the thread relaxes its mode.
-        mode = c_int(_CAPTURE_RELAXED)
+        mode = c_int(CAPTURE_RELAXED)
         with self.current():
             call("cuThreadExchangeStreamCaptureMode", byref(mode))
             try:

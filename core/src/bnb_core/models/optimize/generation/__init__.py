@@ -1,0 +1,88 @@
+"""Makes transformers' `generate` fast. Its own loop still runs, so all that it does between two steps stays as it is.
+
+Each call records its decoding step anew, from the model as it is then, and keeps neither that nor its cache afterwards.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+from torch import nn
+
+from ..forwards import serving
+from .inspection import kind_obstacle, runs_callbacks, state_obstacle
+from .session import Decoder, Session
+
+__all__ = ["Decoder", "can_generate", "decoder_of", "kind_obstacle", "speed_up"]
+
+_CALLBACKS = "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "streamer"
+# Options under which transformers does not take one token at a time for the same sequences, or must not compile.
+_OTHER_LOOPS = (
+    "assistant_model", "assistant_early_exit", "custom_generate", "disable_compile", "dola_layers", "penalty_alpha",
+    "prompt_lookup_num_tokens", "synced_gpus", "token_healing", "use_mtp",
+)  # fmt: skip
+
+
+def can_generate(module: nn.Module) -> bool:
+    """Whether it is a model of transformers with a `generate`."""
+    return hasattr(type(module), "generate") and hasattr(type(module), "config_class")
+
+
+def decoder_of(model: nn.Module) -> Decoder | None:
+    return getattr(vars(model).get("generate"), "decoder", None)
+
+
+def speed_up(model: Any, compiler: str | None, cuda_graphs: bool) -> None:
+    """Give a model that `can_generate` another `generate`, unless something else has."""
+    function = getattr(vars(model).get("generate"), "__func__", None)
+    if "generate" not in vars(model) or function is type(model).generate:  # a pickle leaves the latter
+        model.generate = MethodType(_generate(type(model).generate, Decoder(compiler, cuda_graphs)), model)
+
+
+def _generate(original: Callable[..., Any], decoder: Decoder) -> Callable[..., Any]:
+    names = list(inspect.signature(original).parameters)[1:]
+
+    @functools.wraps(original)
+    def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(names, args, strict=False), **kwargs)
+
+        def option(name: str) -> Any:
+            configs = given.get("generation_config"), model.generation_config
+            values = given.get(name), *(getattr(each, name, None) for each in configs)
+            return next((each for each in values if each is not None), None)
+
+        if obstacle := kind_obstacle(model) or _call_obstacle(option):
+            decoder.tokens, decoder.recordings, decoder.obstacle = 0, 0, obstacle
+            return original(model, *args, **kwargs)
+        # A static cache is a request for speed. It stays if the caller gets to see it.
+        is_static = option("cache_implementation") == "static" and not option("return_dict_in_generate")
+        if is_static and not option("compile_config") and not state_obstacle(model):
+            kwargs["cache_implementation"] = "dynamic"
+        has_callbacks = runs_callbacks(model) or any(given.get(name) is not None for name in _CALLBACKS)
+        session = Session(model, decoder, option("max_new_tokens"), has_callbacks)
+        criteria = [*(given.get("stopping_criteria") or ()), session]
+        if "stopping_criteria" in names[: len(args)]:
+            args = tuple(
+                criteria if name == "stopping_criteria" else arg for name, arg in zip(names, args, strict=False)
+            )
+        else:
+            kwargs["stopping_criteria"] = criteria
+        token = serving.set(session.serve)
+        try:
+            return original(model, *args, **kwargs)
+        finally:
+            serving.reset(token)
+            session.close()
+
+    vars(generate)["decoder"] = decoder
+    return generate
+
+
+def _call_obstacle(option: Callable[[str], Any]) -> str | None:
+    if (option("num_beams") or 1) > 1:
+        return "it is a beam search"
+    if option("cache_implementation") == "paged":
+        return "it uses continuous batching"
+    return next((f"{name} is set" for name in _OTHER_LOOPS if option(name)), None)
