@@ -32,14 +32,13 @@ class Sweep(NamedTuple):
     """The measured nanoseconds of a product's plans, and of the route through torch's GEMM."""
 
     problem: Problem
-    planned_for: Limits
     limits: Limits
     plans: Candidates
     times: Column
     gemm: float
 
-    def estimates(self, costs: Mapping[str, Costs], limits: Limits | None = None) -> Column:
-        return estimates(self.plans, [self.problem], limits or self.limits, costs)
+    def estimates(self, costs: Mapping[str, Costs]) -> Column:
+        return estimates(self.plans, [self.problem], self.limits, costs)
 
     def errors(self, costs: Mapping[str, Costs]) -> Column:
         weights = (self.times.min() / self.times) ** _FOCUS
@@ -50,7 +49,7 @@ class Sweep(NamedTuple):
 
     def regret(self, costs: Mapping[str, Costs]) -> float:
         """The time of the plan that `costs` choose, over the best plan's."""
-        return self.times[self.estimates(costs, self.planned_for).argmin()] / self.times.min()
+        return self.times[self.estimates(costs).argmin()] / self.times.min()
 
 
 def read(paths: Sequence[Path]) -> Iterator[Sweep]:
@@ -65,7 +64,7 @@ def read(paths: Sequence[Path]) -> Iterator[Sweep]:
             if known := [index for index, name in enumerate(names) if name in times]:
                 real = limits._replace(shared_per_multiprocessor=record["shared_per_multiprocessor"])
                 measured = np.array([times[names[index]] for index in known], float)
-                yield Sweep(problem, limits, real, plans.take(np.array(known)), measured, times["gemm"])
+                yield Sweep(problem, real, plans.take(np.array(known)), measured, times["gemm"])
 
 
 def minimize(errors: Callable[[Column], Column], start: Column) -> list[float]:

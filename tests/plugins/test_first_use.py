@@ -67,7 +67,7 @@ def test_first_use_when_torch_has_cached_all_memory(gpu, monkeypatch):
     monkeypatch.setattr(torch.cuda, "empty_cache", lambda: releases.append(release()))
     try:
         take_all_memory()
-        assert torch.cuda.mem_get_info()[0] < 8 << 20
+        assert torch.cuda.mem_get_info()[0] < 32 << 20  # the driver keeps a few megabytes back
         packed, _ = quantize_4bit(x, quant_type="nf4")
         # The driver may have some room left for code, but not for all of it.
         for name, (family, _) in KERNELS.items():

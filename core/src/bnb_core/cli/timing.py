@@ -78,7 +78,11 @@ class Graphs:
         self._keeper = graph
 
     def seconds(self, turns: int) -> list[float]:
-        """The median time of a call in each graph added since the last time. They take turns, since clocks drift."""
+        """The time of a call in each graph added since the last time.
+
+        They take turns, since clocks drift. The least time counts, since a display or another program takes the GPU for
+        milliseconds at a time.
+        """
         graphs, self._graphs = self._graphs, []
         events = [torch.cuda.Event(enable_timing=True) for _ in range(turns * len(graphs) + 1)]
         with torch.cuda.stream(self._stream):
@@ -89,7 +93,7 @@ class Graphs:
                 event.record()
         self._stream.synchronize()
         times = [start.elapsed_time(end) / 1e3 for start, end in itertools.pairwise(events)]
-        return [statistics.median(times[at :: len(graphs)]) / calls for at, (_, calls) in enumerate(graphs)]
+        return [min(times[at :: len(graphs)]) / calls for at, (_, calls) in enumerate(graphs)]
 
 
 def wall_seconds(device: torch.device, calls: Calls, turns: int) -> float:
