@@ -19,6 +19,7 @@ import harness
 from bnb_core.backends.cuda.matmul4.cost import COSTS, GEMM_COSTS, Costs, GemmCosts, estimates, gemm_estimate
 from bnb_core.backends.cuda.matmul4.plan import FUNCTIONS, Candidates, Column, Limits, Problem, lay_out
 from bnb_core.backends.cuda.matmul4.tuned import name_of
+from bnb_core.plugins.cuda.table.matmul4 import WGMMA
 
 # A plan's weight in the fit is its speed over the best one's, to this power. Slow plans need only be known as slow.
 _FOCUS = 3
@@ -26,6 +27,8 @@ _FOCUS = 3
 _FEWEST_GEMM_TOKENS, _SHARED_ERROR_WEIGHT = 64, 0.5
 # A slight pull towards the present constants holds those that the times say nothing about.
 _PULL = 0.02
+# Tensor cores never set the pace of an mma.sync kernel on an H100, but they do where this constant is scaled up.
+_HELD, _HOLD = "product", 10.0
 
 
 class Sweep(NamedTuple):
@@ -67,10 +70,10 @@ def read(paths: Sequence[Path]) -> Iterator[Sweep]:
                 yield Sweep(problem, real, plans.take(np.array(known)), measured, times["gemm"])
 
 
-def minimize(errors: Callable[[Column], Column], start: Column) -> list[float]:
+def minimize(errors: Callable[[Column], Column], start: Column, pull: Column | float = _PULL) -> list[float]:
     """Positive constants, to three digits, for which the squares of `errors` are least."""
     start = np.maximum(start, 1e-6)
-    found = least_squares(lambda logs: np.append(errors(start * np.exp(logs)), _PULL * logs), np.zeros(len(start)))
+    found = least_squares(lambda logs: np.append(errors(start * np.exp(logs)), pull * logs), np.zeros(len(start)))
     return [float(f"{each:.3g}") for each in start * np.exp(found.x)]
 
 
@@ -85,7 +88,8 @@ def fit(sweeps: Sequence[Sweep]) -> dict[str, Costs]:
         costs = COSTS | table(values)
         return np.concatenate([each.errors(costs) for each in sweeps])
 
-    return table(minimize(errors, np.ravel([COSTS[each] for each in functions])))
+    pulls = [_HOLD if name == _HELD and each != WGMMA else _PULL for each in functions for name in Costs._fields]
+    return table(minimize(errors, np.ravel([COSTS[each] for each in functions]), np.array(pulls)))
 
 
 def fit_gemm(sweeps: Sequence[Sweep]) -> GemmCosts:
