@@ -86,8 +86,9 @@ def test_one_stack_under_every_routing(device, n, k, transposed, dtype):
     for counts in map(torch.tensor, ([0, 1, 0, 1], [20, 0, 1, 9], [0, 0, 0, 7], [130, 5, 0, 41], [0, 0, 0, 0])):
         experts = torch.arange(4).repeat_interleave(counts)
         x = torch.randn(len(experts), n if transposed else k).to(device, dtype)
-        y = matmul4(x, weight, None, transposed, counts.cumsum(0)[:-1].to(device, torch.int32))
-        assert_near(y, torch.einsum("mnk,mn->mk" if transposed else "mnk,mk->mn", dense[experts], x.double()))
+        exact = torch.einsum("mnk,mn->mk" if transposed else "mnk,mk->mn", dense[experts], x.double())
+        for each in x, shifted(x):
+            assert_near(matmul4(each, weight, None, transposed, counts.cumsum(0)[:-1].to(device, torch.int32)), exact)
 
 
 @pytest.mark.parametrize("m", [3, 40])

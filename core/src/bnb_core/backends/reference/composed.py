@@ -70,6 +70,7 @@ def transposed_by_chunk(backend: Backend, x: Tensor, stack: Weight4, bounds: lis
     """Decodes a few experts at a time for torch's grouped GEMM. Expert e has rows `bounds[e]` to `bounds[e + 1]`."""
     count, n, k = stack.shape
     size = max(1, min(count // _FEWEST_CHUNKS, _CHUNK_BYTES // (n * k * x.itemsize)))
+    x = x.clone() if x.data_ptr() % 16 else x  # which torch's grouped GEMM refuses
     dense = x.new_empty(size, n, k)
     ends = torch.tensor([bounds[e + 1] - bounds[e - e % size] for e in range(count)], dtype=torch.int32).to(x.device)
     for chunk in range(0, count, size):
