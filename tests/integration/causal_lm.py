@@ -5,7 +5,7 @@ import os
 from pydoc_data.topics import topics
 
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 SCHEMES = {
@@ -19,9 +19,12 @@ SCHEMES = {
 @functools.cache
 def folder():
     """BNB_TEST_CAUSAL_LM may name the folder of another Llama, for a machine without a network."""
-    return os.environ.get("BNB_TEST_CAUSAL_LM") or snapshot_download(
-        "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.txt", "model.safetensors"]
-    )
+    if named := os.environ.get("BNB_TEST_CAUSAL_LM"):
+        return named
+    # By name, since a mirror may not list a commit's files.
+    names = "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"
+    paths = [hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name) for name in names]
+    return os.path.dirname(paths[0])
 
 
 @functools.cache
