@@ -40,7 +40,7 @@ def run(job: Callable[[], None], traceback: bool) -> int:
         if traceback:
             raise
         if isinstance(error, ModuleNotFoundError):
-            _say("error", f'{error}. Run: pip install "bnb-core[hf]"')
+            _say("error", f'{error}. Install what the command needs: pip install "./core[hf]", in a clone of bnb-core')
         elif isinstance(error, OSError | ValueError):
             _say("error", error)
         else:

@@ -26,7 +26,7 @@ def __getattr__(name: str) -> object:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module, library = _LAZY[name]
     if not find_spec(library):
-        raise ImportError(f'bnb_core.hf.{name} needs {library}. Run: pip install "bnb-core[hf]"')
+        raise ImportError(f"bnb_core.hf.{name} needs {library}. Run: pip install {library}")
     return getattr(importlib.import_module(f".{module}", __name__), name)
 
 

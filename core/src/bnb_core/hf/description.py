@@ -102,7 +102,7 @@ def check_version(entry: Mapping[str, Any]) -> None:
     if entry.get("version", VERSION) != VERSION:
         raise ValueError(
             f"This checkpoint is in version {entry['version']!r} of bnb-core's format, but this bnb-core reads only "
-            f"version {VERSION}. Run: pip install --upgrade bnb-core"
+            f"version {VERSION}. To open it, upgrade bnb-core"
         )
 
 
