@@ -42,6 +42,25 @@ jobs:
         env:
           PIP_EXTRA_INDEX_URL: ${{ vars.TORCH_CPU_INDEX }}
 
+  # The Makefile expects a POSIX layout, so these are the steps of `make test-cpu`.
+  other-systems:
+    runs-on: ${{ matrix.system }}
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        system: [windows-latest, macos-latest]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: python -m pip install -r requirements-dev.txt ./core ./meta ./plugins/cpu
+      - run: python -m bnb_core doctor
+      - run: python -m pytest --numprocesses auto --dist loadfile -m "not gpu and not wheels"
+        env:
+          PYTHONUTF8: "1"
+
   # Pinned releases for a change, and every Monday the latest ones.
   clients:
     runs-on: ubuntu-latest
