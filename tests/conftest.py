@@ -15,6 +15,16 @@ collect_ignore = ["clients"]
 # These import `fully_shard`, which is public from torch 2.6.
 if torch.__version__ < "2.6":
     collect_ignore.append("distributed")
+# The workers share the cores, and so do the processes that their tests start.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """No workers where there is a GPU, since some tests watch the free memory of the whole card."""
+    return 0 if torch.cuda.is_available() else min(os.cpu_count(), 4)
 
 
 def pytest_addoption(parser):

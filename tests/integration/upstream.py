@@ -6,6 +6,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from filelock import FileLock
+
 VERSION = "0.50.2"
 # `==` would accept the meta-package too.
 REQUIREMENT = f"bitsandbytes==={VERSION}"
@@ -32,8 +34,8 @@ def installed(cache):
     if named := os.environ.get("BNB_TEST_UPSTREAM"):
         return Path(named)
     folder = cache.mkdir("upstream") / VERSION
-    if not folder.exists():
-        with tempfile.TemporaryDirectory(dir=folder.parent) as staging:
+    with FileLock(folder.parent / "lock"), tempfile.TemporaryDirectory(dir=folder.parent) as staging:
+        if not folder.exists():
             run("-m", "pip", "install", "--no-deps", "--target", Path(staging, "site"), REQUIREMENT)
             Path(staging, "site").rename(folder)
     return folder
