@@ -3,7 +3,7 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 DIST ?= dist
 # The oldest and the newest release of torch that the project claims.
-TORCH_RELEASES := 2.4.0 2.14.1
+TORCH_RELEASES := 2.4.0 2.16.0
 # Later releases of these do not run under torch 2.4.
 PINS := $(if $(filter torch==2.4.%,$(TORCH)),transformers==4.57.6 diffusers==0.35.2 peft==0.17.1)
 
@@ -11,20 +11,21 @@ PY := $(VENV)/bin/python
 PACKAGES := $(patsubst %/pyproject.toml,%,$(wildcard core/pyproject.toml meta/pyproject.toml))
 PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 WHEELS := $(addprefix wheel-,$(notdir $(PACKAGES) $(PLUGINS)))
+PYTEST := $(PY) -m pytest --numprocesses auto --dist loadfile
 
-.PHONY: test-clients test-clients-latest run-clients
 .PHONY: demo test test-cpu test-torches test-archs sanitize lint wheels cpu-wheels list-wheels list-torches install clean $(WHEELS)
+.PHONY: test-clients test-clients-latest run-clients sdists index
 
 demo: install
 	$(PY) -m bnb_core doctor
 	$(PY) examples/demo.py
 
 test: lint install
-	$(PY) -m pytest $(PYTEST_ARGS)
+	$(PYTEST) $(PYTEST_ARGS)
 
 # The tests that need neither a GPU nor a CUDA plugin.
 test-cpu: install
-	$(PY) -m pytest -m 'not gpu and not wheels' $(PYTEST_ARGS)
+	$(PYTEST) -m 'not gpu and not wheels' $(PYTEST_ARGS)
 
 test-torches: $(addprefix test-torch-,$(TORCH_RELEASES))
 
@@ -91,6 +92,16 @@ $(WHEELS): wheel-%: $(VENV)/.build
 cpu-wheels: $(VENV)/.build
 	for platform in $$($(PY) csrc/bnb_build/cpu/platforms.py); do BNB_CPU_PLATFORM=$$platform $(MAKE) wheel-cpu || exit; done
 
+sdists: $(VENV)/.build
+	for source in $(PACKAGES) $(PLUGINS); do $(PY) -m build --sdist --outdir $(DIST) $$source || exit; done
+
+# Its links are relative, so $(DIST) can be moved or served as it is.
+index: $(VENV)/.index
+	@ls $(DIST) | grep -qE '\.(whl|tar\.gz)$$' || { echo "$(DIST) has no wheel or sdist. Run: make wheels sdists"; false; }
+	rm -rf $(DIST)/index
+	ls $(DIST) | grep -E '\.(whl|tar\.gz)$$' | $(PY) -m dumb_pypi.main --package-list - --title bnb-core \
+		--packages-url ../../.. --output-dir $(DIST)/index --no-generate-timestamp --no-per-release-json
+
 # What the workflow makes its matrices from.
 list-wheels:
 	@echo $(WHEELS:wheel-%=%)
@@ -108,6 +119,10 @@ clean:
 $(VENV)/.build:
 	$(PYTHON) -m venv $(VENV)
 	$(PY) -m pip install --quiet build
+	touch $@
+
+$(VENV)/.index: $(VENV)/.build
+	$(PY) -m pip install --quiet dumb-pypi
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.build requirements-dev.txt $(addsuffix /pyproject.toml,$(PACKAGES))

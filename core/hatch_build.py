@@ -1,4 +1,4 @@
-"""Records the repository's CUDA plugins in the core, which can then recommend one that is not installed."""
+"""Records the repository's CUDA plugins in the core, which can then offer them all and recommend a missing one."""
 
 import json
 import tempfile
@@ -8,8 +8,19 @@ from typing import Any
 
 from hatchling.builders.config import BuilderConfig
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+from hatchling.metadata.plugin.interface import MetadataHookInterface
 
 _PACKAGE = "src/bnb_core/plugins/cuda"
+
+
+class OfferPlugins(MetadataHookInterface):
+    """An sdist has the extras in its PKG-INFO instead."""
+
+    def update(self, metadata: dict[str, Any]) -> None:
+        version = run_path(f"{self.root}/src/bnb_core/_version.py")["__version__"]
+        projects = run_path(f"{self.root}/{_PACKAGE}/folders.py")["projects"](Path(self.root).parent)
+        cuda = [f"bnb-{path.parent.name}=={version}" for path in projects]
+        metadata["optional-dependencies"] = {**self.config["extras"], "cuda": cuda}
 
 
 class RecordPlugins(BuildHookInterface[BuilderConfig]):

@@ -14,4 +14,5 @@ class FollowCore(MetadataHookInterface):
         plugins = sorted(path.parent.name for path in repository.glob("plugins/*/pyproject.toml"))
         metadata["version"] = run_path(f"{self.root}/src/bitsandbytes/_version.py")["version_for"](core)
         metadata["dependencies"] = [f"bnb-core=={core}"]
-        metadata["optional-dependencies"] = {name: [f"bnb-{name}=={core}"] for name in plugins}
+        extras = {name: [f"bnb-{name}=={core}"] for name in plugins}
+        metadata["optional-dependencies"] = {**extras, "cuda": [f"bnb-core[cuda]=={core}"]}

@@ -27,8 +27,9 @@ def test_pins_the_core_and_offers_every_plugin(wheel):
         names = archive.namelist()
         metadata = message_from_bytes(archive.read(next(name for name in names if name.endswith("/METADATA"))))
     plugins = sorted(path.parent.name for path in TESTS.parent.glob("plugins/*/pyproject.toml"))
-    assert metadata.get_all("Provides-Extra") == plugins
-    extras = [f"bnb-{name}=={__version__}; extra == '{name}'" for name in plugins]
+    assert metadata.get_all("Provides-Extra") == sorted([*plugins, "cuda"])
+    needs = {name: f"bnb-{name}" for name in plugins} | {"cuda": "bnb-core[cuda]"}
+    extras = [f"{needs[name]}=={__version__}; extra == '{name}'" for name in sorted(needs)]
     assert metadata.get_all("Requires-Dist") == [f"bnb-core=={__version__}", *extras]
     assert "independent implementation" in metadata.get_payload()
     assert all(name.startswith("bitsandbytes") for name in names)

@@ -11,6 +11,8 @@ import struct
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
+from urllib.parse import urlparse
 
 import pytest
 
@@ -72,6 +74,15 @@ class Environment:
     def pip(self, *arguments, **variables):
         return run(sys.executable, "-m", "pip", "--python", self.python, *arguments, cwd=self.folder, **variables)
 
+    @property
+    def site(self):
+        return next(self.folder.glob("lib/*/site-packages"))
+
+    def pretend_installed(self, name, version):
+        (info := self.site / f"{name}-{version}.dist-info").mkdir()
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
+        (info / "RECORD").write_text(f"{info.name}/METADATA,,\n{info.name}/RECORD,,\n")
+
     def doctor(self, torch_cuda, status=0, driver="13.0"):
         machine = "--torch-cuda", torch_cuda, "--arch", "sm_90", "--driver", driver
         result = run(self.python, "-m", "bnb_core", "doctor", "--json", *machine, cwd=self.folder, status=status)
@@ -84,13 +95,28 @@ def environment(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def dist(tmp_path_factory):
+def make(tmp_path_factory):
+    return "make", f"PYTHON={sys.executable}", f"VENV={tmp_path_factory.mktemp('venv')}"
+
+
+@pytest.fixture(scope="module")
+def dist(make, tmp_path_factory):
     folder = tmp_path_factory.mktemp("dist")
-    make = "make", f"PYTHON={sys.executable}", f"VENV={tmp_path_factory.mktemp('venv')}", f"DIST={folder}"
-    run(*make, "wheel-core", cwd=ROOT)
+    run(*make, f"DIST={folder}", "wheel-core", cwd=ROOT)
     for plugin in PLUGINS:
-        run(*make, f"wheel-{plugin}", cwd=ROOT, BNB_CUDA_ARCHS=archs_of(plugin))
+        run(*make, f"DIST={folder}", f"wheel-{plugin}", cwd=ROOT, BNB_CUDA_ARCHS=archs_of(plugin))
     return folder
+
+
+@pytest.fixture(scope="module")
+def index(make, dist, tmp_path_factory):
+    """Its address, after the folder has been moved."""
+    folder = shutil.copytree(dist, tmp_path_factory.mktemp("index") / "dist")
+    for source, *only in ["meta"], ["core", "--sdist"], ["plugins/cu128", "--sdist"]:
+        options = "--no-isolation", "--skip-dependency-check", *only, "--outdir", folder
+        run(sys.executable, "-m", "build", *options, source, cwd=ROOT)
+    run(*make, f"DIST={folder}", "index", cwd=ROOT)
+    return (folder.rename(folder.with_name("moved")) / "index" / "simple").as_uri()
 
 
 @pytest.mark.parametrize("plugin", PLUGINS)
@@ -136,6 +162,46 @@ def test_install_from_dist_and_remove_one(dist, environment):
     assert {environment.doctor(toolkit)["selected"]: toolkit for toolkit in toolkits.values()} == toolkits
 
 
+@pytest.mark.parametrize("installer", ["pip", "uv"])
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        ("bnb-core bnb-cu128", ["cu128"]),
+        ("bnb-core[cuda]", PLUGINS),
+        ("bitsandbytes[cuda]", PLUGINS),
+    ],
+    ids=["one", "core-cuda", "meta-cuda"],
+)
+def test_install_by_name_from_the_index(index, environment, installer, names, expected):
+    for name, version in ("torch", "2.8.0"), ("numpy", "2.0.0"), ("tqdm", "4.67.0"):
+        environment.pretend_installed(name, version)
+    arguments = "install", "--index-url", index, *names.split()
+    if installer == "pip":
+        environment.pip("--isolated", *arguments, PIP_CONFIG_FILE=os.devnull)
+    else:
+        uv = sys.executable, "-m", "uv", "--no-config", "--offline", "--no-cache", "pip"
+        run(*uv, *arguments, "--python", environment.python, cwd=environment.folder)
+    assert sorted(path.name for path in environment.site.glob("bnb_cu???")) == [f"bnb_{name}" for name in expected]
+    assert (environment.site / "bitsandbytes").is_dir() == names.startswith("bitsandbytes")
+    assert environment.doctor("12.8")["selected"] == "cu128"
+
+
+def test_the_index_offers_the_sdists_and_they_keep_the_extras(index, tmp_path):
+    page = Path(urlparse(index).path, "bnb-core", "index.html")
+    (link,) = re.findall(r'href="(.*\.tar\.gz)"', page.read_text())
+    shutil.unpack_archive(page.parent / link, tmp_path)
+    (source,) = tmp_path.iterdir()
+    run(sys.executable, "-m", "build", "--no-isolation", "--wheel", "--outdir", tmp_path, source, cwd=tmp_path)
+    with zipfile.ZipFile(wheel_of(tmp_path, "core")) as archive:
+        metadata = archive.read(f"bnb_core-{__version__}.dist-info/METADATA").decode()
+    assert re.findall(r"bnb-(\w+)==(.*); extra == 'cuda'", metadata) == [(name, __version__) for name in PLUGINS]
+    assert "extra == 'hf'" in metadata
+
+
+def test_an_index_of_nothing_is_refused(make, tmp_path):
+    assert "Run: make wheels sdists" in run(*make, f"DIST={tmp_path}", "index", cwd=ROOT, status=2).stdout
+
+
 def test_the_doctors_fix_works(dist, environment):
     environment.pip("install", "--no-deps", wheel_of(dist, "core"))
     for _ in "missing", "truncated":
@@ -148,23 +214,13 @@ def test_the_documented_upgrade_by_uv_replaces_upstream_or_fails(dist, environme
     (line,) = re.findall(r"^pip install dist/.*", (ROOT / "docs/migrating.md").read_text(), re.MULTILINE)
     shutil.copytree(dist, clone / "dist")
     run(sys.executable, "-m", "build", "--no-isolation", "--wheel", "--outdir", clone / "dist", "meta", cwd=ROOT)
-    environment.pip("install", "uv")
-    site, upgrade = (
-        next(environment.folder.glob("lib/*/site-packages")),
-        f"{environment.python} -m uv {line} --no-index",
-    )
-
-    def pretend_installed(name, version):
-        (info := site / f"{name}-{version}.dist-info").mkdir()
-        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
-        (info / "RECORD").write_text(f"{info.name}/METADATA,,\n{info.name}/RECORD,,\n")
-
+    upgrade = f"{sys.executable} -m uv {line} --no-index --python {environment.python}"
     for name, version in ("bitsandbytes", "0.50.2"), ("torch", "2.8.0"), ("numpy", "2.0.0"):
-        pretend_installed(name, version)
+        environment.pretend_installed(name, version)
     assert "tqdm" in run("sh", "-c", upgrade, cwd=clone, status=1).stderr
-    pretend_installed("tqdm", "4.67.0")
+    environment.pretend_installed("tqdm", "4.67.0")
     run("sh", "-c", upgrade, cwd=clone)
-    assert ["bnbcore" in info.name for info in site.glob("bitsandbytes-*")] == [True]
+    assert ["bnbcore" in info.name for info in environment.site.glob("bitsandbytes-*")] == [True]
 
 
 def test_install_from_sdists(dist, environment, tmp_path):

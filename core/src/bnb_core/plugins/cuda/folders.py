@@ -8,14 +8,16 @@ from typing import Any
 RECORD_FILE = "offered.json"
 
 
+def projects(repository: Path) -> list[Path]:
+    """The pyproject.toml of each folder such as `plugins/cu128`."""
+    return sorted(repository.glob("plugins/cu[0-9]*/pyproject.toml"))
+
+
 def build_options(repository: Path) -> list[dict[str, Any]]:
-    """Those of each folder such as `plugins/cu128`."""
     if sys.version_info >= (3, 11):
         import tomllib
     else:
         import tomli as tomllib
 
-    projects = (
-        tomllib.loads(path.read_text("utf-8")) for path in sorted(repository.glob("plugins/cu[0-9]*/pyproject.toml"))
-    )
-    return [project["tool"]["hatch"]["build"]["hooks"]["custom"] for project in projects]
+    read = (tomllib.loads(path.read_text("utf-8")) for path in projects(repository))
+    return [project["tool"]["hatch"]["build"]["hooks"]["custom"] for project in read]
