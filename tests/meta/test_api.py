@@ -36,6 +36,11 @@ def test_every_submodule_is_one_object(package):
     assert getattr(bnb, package) is getattr(bnb_core, package)
 
 
+def test_a_released_path_that_has_moved_keeps_its_second_name():
+    old = importlib.import_module("bitsandbytes.nn.torch_versions")
+    assert old is importlib.import_module("bnb_core.nn.torch_versions")
+
+
 FIRST_IMPORT = """
 import sys, torch
 from bitsandbytes.nn.parametrize import replace_parameter_4bit

@@ -5,6 +5,8 @@ import pkgutil
 import sys
 from types import ModuleType
 
+from bnb_core._released.paths import MOVED
+
 
 def alias(name: str, package: ModuleType, **additions: object) -> None:
     """Make the module `name` be `package`, which gains the `additions`. A module may call this for its own name.
@@ -13,5 +15,8 @@ def alias(name: str, package: ModuleType, **additions: object) -> None:
     """
     vars(package).update(additions)
     sys.modules[name] = package
-    for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-        sys.modules[name + found.name.removeprefix(package.__name__)] = importlib.import_module(found.name)
+    prefix = f"{package.__name__}."
+    present = [found.name for found in pkgutil.walk_packages(package.__path__, prefix)]
+    moved = [path for old in MOVED if (path := f"bnb_core.{old}").startswith(prefix)]
+    for path in *present, *moved:
+        sys.modules[f"{name}.{path.removeprefix(prefix)}"] = importlib.import_module(path)
