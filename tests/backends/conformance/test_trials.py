@@ -10,7 +10,8 @@ from triton_plugin import INTERPRETED
 
 def test_the_doctor_finds_nothing(backend, device, monkeypatch):
     if INTERPRETED:  # which is slow, and has no bfloat16
-        quick = [each for each in trial._answers() if re.match(r"(1?3 rows of )?float16|.* state", each[0].case)]
-        monkeypatch.setattr(trial, "_answers", lambda: quick)
+        small = re.compile(r"(bits|rows|experts), float16|, 1?3 rows of float16|Adam")
+        quick = [each for each in trial.trials() if small.search(f"{each.operation}, {each.case}")]
+        monkeypatch.setattr(trial, "trials", lambda: quick)
     found = trial.evidence(backend, torch.empty(0, device=device).device)
     assert (found["failure"], found["not_run"]) == (None, [])

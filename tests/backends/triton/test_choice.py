@@ -111,7 +111,9 @@ def test_the_reference_does_what_cannot_be_compiled():
     from bnb_triton.backend import TritonBackend
 
     lenient, pinned = (TritonBackend(Broken(), each, Backend()) for each in (False, True))
-    some = {each.operation: each for each in trials() if each.operation != "search for scales"}.values()
+    with_kernels = "quantize to 4 bits", "dequantize 4 bits", "blockwise 8 bits", "embedding rows", "4-bit product"
+    with_kernels += "its transpose", "int8 product", "4-bit experts", "Adam's step"
+    some = map({each.operation: each for each in trials()}.__getitem__, with_kernels)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for each in some:

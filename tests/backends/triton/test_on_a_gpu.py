@@ -11,7 +11,7 @@ import bnb_core
 import bnb_core.functional as F
 from backends.conformance.test_products import four_bit
 from bnb_core import optim
-from bnb_core.backends import Backend, using
+from bnb_core.backends import Backend, backend_on, using
 from bnb_core.ops.matmul4 import matmul4
 from closeness import assert_near
 from optim.runs import assert_same, contents, parameters, set_gradients
@@ -34,6 +34,19 @@ def test_a_real_layer_gives_the_same_sums_every_time(n, k):
         first = matmul4(x, weight)
         assert_near(first, x.double() @ dense.T)
         assert all(torch.equal(matmul4(x, weight), first) for _ in range(10))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("transposed", [False, True], ids=["forward", "transposed"])
+@pytest.mark.parametrize(("n", "k"), [(200, 576), (67, 96)])
+def test_the_plans_of_a_large_weight(n, k, transposed, dtype):
+    with using(backend_on(torch.device("cuda", 0)).variants(set())["as a large weight"], "cuda"):
+        weight, dense = four_bit("cuda", n, k, quant_type="nf4")
+        dense = dense if transposed else dense.T
+        bias = torch.randn(dense.shape[1], device="cuda", dtype=dtype) / 4
+        for m in 1, 13, 17, 63, 100:
+            x = torch.randn(m, len(dense), device="cuda", dtype=dtype)
+            assert_near(matmul4(x, weight, bias, transposed), x.double() @ dense + bias)
 
 
 def test_a_large_weight_is_decoded_in_strips(monkeypatch):
@@ -80,6 +93,16 @@ def test_a_graph_replays_a_training_step():
     assert_same(*runs)
 
 
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_a_step_without_a_kernel_refuses_a_capture():
+    params = parameters("cuda")
+    set_gradients(params, 0)
+    (optimizer := optim.RMSprop8bit(params)).step()
+    with pytest.raises(RuntimeError, match="cannot be captured"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        optimizer.step()
+    optimizer.step()
+
+
 def test_a_graph_replays_layers_that_it_runs_for_the_first_time():
     model = torch.nn.Sequential(bnb_core.nn.LinearNF4(256, 256), bnb_core.nn.Linear8bitLt(256, 64, True, False, 3.0))
     model.to(torch.bfloat16).cuda().eval()
@@ -106,4 +129,4 @@ def test_an_index_outside_the_table_fails():
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     result = subprocess.run([sys.executable, "-c", OUTSIDE], env=environment, capture_output=True, text=True)
     assert result.returncode
-    assert "outside the table" in result.stdout + result.stderr
+    assert "outside [0, num_embeddings)" in result.stdout + result.stderr

@@ -182,7 +182,13 @@ class TritonBackend(Backend):
 
     def variants(self, used: set[str]) -> dict[str, Backend]:
         # Pinned, or the reference would pass the trial of a kernel that does not compile.
-        return {"": TritonBackend(self.launch.recording(used), True, self._plain)}
+        # With one multiprocessor, a small weight gets the plans of a large one.
+        counts = {"": self.launch.multiprocessors, "as a large weight": 1}
+        return {
+            name: TritonBackend(self.launch.recording(used, count), True, self._plain)
+            for name, count in counts.items()
+            if not name or self.launch.multiprocessors > 1
+        }
 
     def route_matmul4(self, x: Tensor, weight: Weight4, *, starts: Tensor | None = None) -> Route:
         if not weight.packed.numel():

@@ -29,7 +29,7 @@ def quantize_rows(launch: Launcher, x: Tensor, threshold: float) -> tuple[Weight
 
 def tile_for(m: int) -> tuple[int, int, int]:
     """The tokens, the rows of the weight, and the terms that a program takes at a step."""
-    return (16, 32, 512) if m <= 16 else (64, 64, 128) if m <= 256 else (128, 128, 128)
+    return (16, 64, 256) if m <= 16 else (64, 64, 256) if m <= 256 else (256, 128, 128)
 
 
 def multiply(

@@ -83,8 +83,10 @@ def addresses(arguments: Sequence[Any]) -> list[Any]:
 class Launcher:
     """Launches on the current stream of one device. `target` is Triton's description of it."""
 
-    def __init__(self, device: torch.device, target: Any) -> None:
-        self.device, self.target = device, target
+    def __init__(self, device: torch.device, target: Any, multiprocessors: int = 1) -> None:
+        self.device, self.target, self.multiprocessors = device, target, multiprocessors
+        # Only NVIDIA's matrix units take 8 columns.
+        self.fewest_tokens = 8 if target.backend == "cuda" and not triton.__version__.startswith("3.4.") else 16
         # AMD's GPUs have 64 kB of shared memory for a program, and prefetch through registers.
         self.stages = 2 if target.backend == "hip" else 3
         self._variants: dict[tuple[Any, ...], Launch | str] = {}
@@ -97,16 +99,18 @@ class Launcher:
             api = getattr(torch, device.type)
             with api.device(device):
                 target = triton.runtime.driver.active.get_current_target()
-                launch = cls(torch.device(device.type, api.current_device()), target)
+                device = torch.device(device.type, api.current_device())
+            count = "gpu_subslice_count" if device.type == "xpu" else "multi_processor_count"
+            launch = cls(device, target, getattr(api.get_device_properties(device), count))
         except Exception as error:
             raise CannotCompile(_failure("start its driver", error)) from error
         launch.bind(nothing)
         return launch
 
-    def recording(self, used: set[str]) -> "Launcher":
+    def recording(self, used: set[str], multiprocessors: int) -> "Launcher":
         """The same, but it adds the name of every kernel that is asked for to `used`."""
         recorder = copy.copy(self)
-        recorder._used = used
+        recorder._used, recorder.multiprocessors = used, multiprocessors
         return recorder
 
     def __call__(self, kernel: Any, grid: Grid, *arguments: Any, **constants: Any) -> None:

@@ -15,7 +15,7 @@ from .kernels.matmul4 import by_tiles, few_tokens
 from .launcher import Launch, Launcher, addresses
 
 # The upper ends of the ranges of tokens that share a plan. A stack counts the tokens of an average expert.
-_RANGES = 8, 16, 32, 64
+_RANGES = 8, 16, 32, 64, 128
 # With more tokens, this many weights at most are decoded at a time for torch's GEMM.
 _STRIP = 1 << 28
 
@@ -40,8 +40,8 @@ class Matmul4:
         *stack, self._n, self._k = map(int, weight.shape)
         self._is_stack, self._experts = bool(stack), math.prod(stack)
         self._depth, self._width = (self._n, self._k) if transposed else (self._k, self._n)
-        self._is_wide = dtype is torch.float32
-        self._takes_few = not (transposed or self._is_wide or self._k % 64 or weight.scales.blocksize % 64)
+        self._is_float32 = dtype is torch.float32
+        self._takes_few = not (transposed or self._is_float32 or self._k % 64 or weight.scales.blocksize % 64)
         self._bound: dict[tuple[Any, ...], tuple[Launch, int, int, list[Any]]] = {}
 
     def _range(self, m: int) -> int | None:
@@ -53,17 +53,18 @@ class Matmul4:
     def plan(self, m: int) -> Plan | None:
         """None where torch's GEMM is faster. Experts never wait for that."""
         most = self._range(m)
+        # One program walks along the whole sum, so a narrow result leaves most of the GPU idle.
+        is_broad = self._is_stack or self._width >= 64 * self._launch.multiprocessors
         if self._takes_few and most and most <= 32:
-            tokens = most if self._launch.target.backend == "cuda" else max(most, 16)
-            rows, runs = 32, 4
-            return Plan(few_tokens, tokens, rows, {"ROWS": rows, "RUNS": runs, "STAGES": 1, "num_warps": runs})
-        is_few = most is not None and most <= 16
-        if not (is_few or self._is_stack):
-            return None
+            tokens = max(most, self._launch.fewest_tokens)
+            rows, runs = (32, 4) if is_broad else (16, 8)
+            return Plan(few_tokens, tokens, rows, {"ROWS": rows, "RUNS": runs, "num_warps": runs})
         whole_runs = self._k % 32 == 0
-        is_quick = whole_runs and not self._is_wide
-        tokens, width, step = (16, 64, 128) if is_few else (64, 64, 64)
-        width, step = (width, step) if is_quick else (32, 32)
+        is_quick = whole_runs and not self._is_float32
+        if not (self._is_stack or (most and is_broad and is_quick)):
+            return None
+        tokens = 16 if most and most <= 16 else 64 if most in (32, 64) or not is_quick else 128
+        width, step = (64, 128 if self._launch.stages > 2 else 64) if is_quick else (32, 32)
         constants = {"WIDTH": width, "STEP": step, "TRANSPOSED": self._transposed, "WHOLE_RUNS": whole_runs}
         return Plan(by_tiles, tokens, width, {**constants, "num_stages": self._launch.stages if is_quick else 1})
 

@@ -163,4 +163,9 @@ class Step:
 
     def __call__(self, settings: Settings, batch: Batch, addresses: Addresses) -> None:
         """Update the parameters and their state in place. `settings.lr` is a float, or a float32 on their device."""
+        if batch.counters and batch.params[0].is_cuda and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "This optimizer's step has no kernel on this GPU, so it cannot be captured in a graph. Call step() "
+                "outside the graph"
+            )
         update(settings, batch)

@@ -13,14 +13,24 @@ SEARCH_WORDS = tl.constexpr(512)
 
 
 @triton.jit
-def scales_at(blocks, mask, absmax, codes, book, offset, group_shift):
-    """The scales of some blocks, as in `Scales`."""
+def load_scales(blocks, mask, absmax, codes, group_shift):
+    """The scales of some blocks as `Scales` stores them: a factor, and a code if they are nested."""
     if codes is None:
-        scales = tl.load(absmax + blocks, mask, 0.0)
+        factor, code = tl.load(absmax + blocks, mask, 0.0), 0
     else:
-        entries = tl.load(book + tl.load(codes + blocks, mask, 0).to(tl.int32))
-        scales = entries * tl.load(absmax + (blocks >> group_shift), mask, 0.0) + tl.load(offset)
-    return scales
+        factor, code = tl.load(absmax + (blocks >> group_shift), mask, 0.0), tl.load(codes + blocks, mask, 0)
+    return factor, code
+
+
+@triton.jit
+def decode_scales(factor, code, book, offset):
+    return factor if book is None else tl.load(book + code.to(tl.int32)) * factor + tl.load(offset)
+
+
+@triton.jit
+def scales_at(blocks, mask, absmax, codes, book, offset, group_shift):
+    factor, code = load_scales(blocks, mask, absmax, codes, group_shift)
+    return decode_scales(factor, code, book, offset)
 
 
 @triton.jit

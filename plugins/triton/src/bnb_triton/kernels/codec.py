@@ -78,7 +78,7 @@ def _chosen_row(rows, n, k, TILE: tl.constexpr):
     """Program (i, j) takes tile j of row `rows[i]`, or of row i. Compiled with `debug`, a bad index fails."""
     place = tl.program_id(0).to(tl.int64)
     row = place if rows is None else tl.load(rows + place).to(tl.int64)
-    tl.device_assert((row >= 0) & (row < n), "an index lies outside the table")
+    tl.device_assert((row >= 0) & (row < n), "an index lies outside [0, num_embeddings)")
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
     return tl.minimum(tl.maximum(row, 0), n - 1), columns, place * k + columns
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from .blocks import look_up, scales_at
+from .blocks import decode_scales, load_scales, look_up, scales_at
 from .codec import elements_at
 from .four_bit_types import code_values
 from .types import Int, Pointer, Width
@@ -51,7 +51,7 @@ def few_tokens(
     x: Pointer, out: Pointer, starts: Pointer, m: Int, tiles: Int, bias: Pointer, packed: Pointer, codebook: Pointer,
     absmax: Pointer, codes: Pointer, book: Pointer, offset: Pointer, block_shift: Int, group_shift: Int,
     experts: Int, n: Width, k: Width, KIND: tl.constexpr,
-    TOKENS: tl.constexpr, ROWS: tl.constexpr, RUNS: tl.constexpr, EXPERTS: tl.constexpr, STAGES: tl.constexpr,
+    TOKENS: tl.constexpr, ROWS: tl.constexpr, RUNS: tl.constexpr, EXPERTS: tl.constexpr,
 ):  # fmt: skip
     """x·Wᵀ for 16-bit x, with k and the block size multiples of 64. Each program takes ROWS rows of W.
 
@@ -86,17 +86,23 @@ def few_tokens(
     x += first * k
 
     sums = tl.zeros([RUNS, ROWS, TOKENS], tl.float32)
-    for run in tl.range(0, runs, RUNS, num_stages=STAGES):
-        found = tl.load(tl.max_contiguous(packed + run * 32 + weight_at, 8), weight_run < runs - run, 0)
-        blocks = (scale_at + run) >> (block_shift - 6)
-        scales = scales_at(blocks, scale_run < runs - run, absmax, codes, book, offset, group_shift)
+    # The weight is loaded a step ahead, into registers. Triton's own pipelining, through shared memory, is slower.
+    found = tl.load(tl.max_contiguous(packed + weight_at, 8), weight_run < runs, 0)
+    factor, code = load_scales(scale_at >> (block_shift - 6), scale_run < runs, absmax, codes, group_shift)
+    for run in tl.range(0, runs, RUNS, num_stages=1):
+        ahead = run + RUNS
+        next_found = tl.load(tl.max_contiguous(packed + ahead * 32 + weight_at, 8), weight_run < runs - ahead, 0)
+        blocks = (scale_at + ahead) >> (block_shift - 6)
+        next_factor, next_code = load_scales(blocks, scale_run < runs - ahead, absmax, codes, group_shift)
         inputs = tl.load(x + run * 64 + x_at, (token < left) & (x_run < runs - run), 0.0)
+        scales = decode_scales(factor, code, book, offset)
         both = tl.gather(pairs, found.to(tl.int32), 0)
         weights = tl.join(both.to(tl.uint16), (both >> 16).to(tl.uint16)).to(dtype, bitcast=True)
         weights = tl.permute(tl.reshape(weights, [ROWS // 8, RUNS, 8, 4, 4, 4]), 1, 0, 2, 4, 3, 5)
         inputs = tl.permute(tl.reshape(inputs, [TOKENS // 8, 2, RUNS, 8, 4, 2, 4]), 2, 1, 5, 4, 6, 0, 3)
         products = tl.dot(tl.reshape(weights, [RUNS, ROWS, 64]), tl.reshape(inputs, [RUNS, 64, TOKENS]))
         sums += products * scales[:, :, None]
+        found, factor, code = next_found, next_factor, next_code
     _finish(tl.sum(sums, 0), top + tl.arange(0, ROWS), n, bias, out, first, left)
 
 
