@@ -74,9 +74,11 @@ DEVICE void wgmma_64xNx16(f32 (&sums)[kTiles][4], const u32 (&a)[4], u64 b) {
     BNB_WGMMA(type, 160, 80, "{%80,%81,%82,%83}, %84");       \
   } else if constexpr (kTiles == 24) {                        \
     BNB_WGMMA(type, 192, 96, "{%96,%97,%98,%99}, %100");      \
-  } else {                                                    \
-    static_assert(kTiles == 28);                              \
+  } else if constexpr (kTiles == 28) {                        \
     BNB_WGMMA(type, 224, 112, "{%112,%113,%114,%115}, %116"); \
+  } else {                                                    \
+    static_assert(kTiles == 32);                              \
+    BNB_WGMMA(type, 256, 128, "{%128,%129,%130,%131}, %132"); \
   }
   if constexpr (kSame<T, f16>) {
     BNB_WGMMA_OF("f16")

@@ -14,7 +14,9 @@ from backends.cuda.products import ROUTES, routed
 from bnb_core import functional as F
 from bnb_core import optim
 from bnb_core.backends import open_backend, using
+from bnb_core.backends.cuda.matmul4.large_plan import LargePlan
 from bnb_core.backends.cuda.matmul4.plan import WARP_K, Problem, candidates
+from bnb_core.backends.cuda.matmul4.transposed_plan import TransposedPlan
 from bnb_core.backends.cuda.runtime.gpu import TYPE_NAMES
 from bnb_core.backends.cuda.runtime.launcher import Launcher
 from bnb_core.formats.projection import Projection
@@ -25,6 +27,7 @@ from bnb_core.ops.checks import FLOATS
 from bnb_core.plugins.cuda.table import KERNELS
 from bnb_core.plugins.cuda.table.decoding import HEAD_WIDTHS
 from bnb_core.plugins.cuda.table.matmul4 import PORTABLE, TILINGS, TURING
+from bnb_core.plugins.cuda.table.matmul4_large import LARGE, SHAPES, TRANSPOSED, TRANSPOSED_TOKENS
 from older_card import pose_if_asked
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -69,13 +72,13 @@ def gathers(backend, device):
         backend.gather_int8(rows, int8_weight(device, 7, k), out)
 
 
-def multiply(backend, device, dtype, m, n, k, blocksize=64, nested=True, starts=None):
+def multiply(backend, device, dtype, m, n, k, blocksize=64, nested=True, starts=None, transposed=False):
     shape = (n, k) if starts is None else (len(starts) + 1, n, k)
-    x, weight = noise(device, dtype, m, k), packed_weight(device, shape, blocksize, nested)
-    epilogue = (
-        Epilogue(noise(device, torch.float32 if dtype is torch.float16 else dtype, n)) if starts is None else None
-    )
-    backend.prepare_matmul4(x, weight, starts=starts, epilogue=epilogue)(x, weight, starts, epilogue)
+    x, weight = noise(device, dtype, m, n if transposed else k), packed_weight(device, shape, blocksize, nested)
+    bias = noise(device, torch.float32 if dtype is torch.float16 else dtype, k if transposed else n)
+    epilogue = Epilogue(bias) if starts is None else None
+    prepared = backend.prepare_matmul4(x, weight, transposed=transposed, starts=starts, epilogue=epilogue)
+    prepared(x, weight, starts, epilogue)
 
 
 def tilings(backend, device):
@@ -99,6 +102,29 @@ def tilings(backend, device):
             plan = min((plan for plan in plans if plan.tiling == tiling), key=rank)
             assert n != 67 or plan.stages * plan.k_warps * WARP_K < k
             multiply(route.with_plan(plan), device, dtype, m, n, k, tiling.granule, nested)
+
+
+def large_products(backend, device):
+    """Each shape with a ring that wraps: in pairs that hand sums over, and alone with experts."""
+    backend, starts = backend.limited(multiprocessors=6), torch.tensor([3, 3], dtype=torch.int32).to(device)
+    for shape in SHAPES if LARGE in backend.families else ():
+        m, transposed = shape.tokens - 3, bool(shape.transposed)
+        n, k = (584, 576) if transposed else (520, 576)
+        sharing = backend.with_plan(LargePlan(shape, True, "two"))
+        multiply(sharing, device, torch.bfloat16, m, n, k, transposed=transposed)
+        whole = backend.with_plan(LargePlan(shape, False, "none"))
+        multiply(whole, device, torch.float16, m, 72, 192, nested=False, starts=starts, transposed=transposed)
+        if transposed:
+            x, total = (noise(device, torch.float16, m, width) for width in (72, 192))
+            whole.add_transposed_4bit(x, packed_weight(device, (72, 192)), total)
+
+
+def transposed_products(backend, device):
+    starts = torch.tensor([3, 3], dtype=torch.int32).to(device)
+    for tokens in TRANSPOSED_TOKENS if TRANSPOSED in backend.families else ():
+        split, whole = (backend.with_plan(TransposedPlan(tokens, splits)) for splits in (2, 1))
+        multiply(split, device, torch.bfloat16, tokens + 3, 712, 320, transposed=True)
+        multiply(whole, device, torch.float16, tokens - 3, 72, 320, nested=False, starts=starts, transposed=True)
 
 
 def general_products(backend, device):
@@ -191,7 +217,8 @@ def optimizers(backend, device):
 PARTS = {
     part.__name__: part
     for part in (
-        codecs, gathers, tilings, general_products, experts, decoding, int8_products, rotated_products, optimizers,
+        codecs, gathers, tilings, large_products, transposed_products, general_products, experts, decoding,
+        int8_products, rotated_products, optimizers,
     )
 }  # fmt: skip
 

@@ -26,6 +26,7 @@ class Case(NamedTuple):
     quant_type: str
     bias: torch.Tensor | None
     codebook: torch.Tensor | None = None
+    transposed: bool = False
 
     @property
     def weight(self):
@@ -37,20 +38,26 @@ class Case(NamedTuple):
     def run(self, backend, starts=None, **options):
         weight = self.weight if starts is None else self.stack(len(starts) + 1)
         epilogue = None if self.bias is None else Epilogue(self.bias)
-        prepared = backend.prepare_matmul4(self.x, weight, starts=starts, epilogue=epilogue)
+        prepared = backend.prepare_matmul4(self.x, weight, transposed=self.transposed, starts=starts, epilogue=epilogue)
         return prepared(self.x, weight, starts, epilogue, **options)
 
-    def exact(self):
+    def dense(self):
         weight = torch.empty(self.n, self.k, device=self.x.device)
         Backend().dequantize_4bit(self.weight, weight)
-        return self.x.double() @ weight.double().t() + (0 if self.bias is None else self.bias.double())
+        return weight.double()
+
+    def exact(self):
+        weight = self.dense() if self.transposed else self.dense().t()
+        return self.x.double() @ weight + (0 if self.bias is None else self.bias.double())
 
     def check(self, result, exact=None):
         assert result.dtype == self.x.dtype
         assert_near(result, self.exact() if exact is None else exact)
 
 
-def product(m, n, k, dtype=None, quant_type="nf4", blocksize=64, nested=True, bias=True, device="cuda"):
+def product(
+    m, n, k, dtype=None, quant_type="nf4", blocksize=64, nested=True, bias=True, device="cuda", transposed=False
+):
     # The default is a type that the GPU's tensor cores take.
     dtype = dtype or (torch.float16 if device == "cuda" and gpu_at(0).arch < 80 else torch.bfloat16)
     # Scales vary from block to block, so that taking the wrong one shows.
@@ -60,7 +67,7 @@ def product(m, n, k, dtype=None, quant_type="nf4", blocksize=64, nested=True, bi
     packed, state = F.quantize_4bit(
         weight / k**0.5, blocksize=blocksize, quant_type=quant_type, compress_statistics=nested
     )
-    x = torch.randn(m, k, device=device, dtype=dtype)
-    return Case(
-        x, packed, state.scales(), n, k, quant_type, torch.randn(n, device=device, dtype=dtype) / 4 if bias else None
-    )
+    inputs, outputs = (n, k) if transposed else (k, n)
+    x = torch.randn(m, inputs, device=device, dtype=dtype)
+    bias = torch.randn(outputs, device=device, dtype=dtype) / 4 if bias else None
+    return Case(x, packed, state.scales(), n, k, quant_type, bias, None, transposed)

@@ -158,7 +158,8 @@ def test_tensor_core_product(mocked, mock_driver, tiling, split):
     [
         (90, None, 1, torch.bfloat16, "matmul4_tma", True),
         (90, None, 256, torch.float16, "matmul4_wgmma", True),
-        (90, None, 2049, torch.float16, "dequantize_4bit", False),
+        (90, None, 2049, torch.float16, "matmul4_large", True),
+        (90, "portable", 2049, torch.float16, "dequantize_4bit", False),
         (90, None, 2, torch.float32, "matmul4_general", False),
         (90, "portable", 16, torch.float16, "matmul4_portable", False),
         (90, "general", 8, torch.float16, "matmul4_general", False),

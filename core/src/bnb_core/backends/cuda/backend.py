@@ -18,8 +18,11 @@ from . import attention, codec, gather
 from .int8.launch import Int8Launcher
 from .matmul4 import tuned
 from .matmul4.joined import JoinedLauncher
+from .matmul4.large_plan import LargePlan
 from .matmul4.launch import Forced, Matmul4Launcher
 from .matmul4.plan import Plan
+from .matmul4.transposed import TransposedLauncher
+from .matmul4.transposed_plan import TransposedPlan
 from .optim import launch as optim
 from .rotated.launch import RotatedLauncher
 from .runtime import paging
@@ -69,6 +72,7 @@ class CudaBackend(DriverOnly):
     def __init__(self, gpu: Gpu, forced: Forced = None, tuning: tuned.Tuning | None = None) -> None:
         self.gpu = gpu
         self.plugin, self.families = gpu.plugin.name, gpu.families
+        self.transposed = TransposedLauncher(gpu, forced)
         self.matmul4 = Matmul4Launcher(gpu, forced, tuning)
         self.joined = JoinedLauncher(gpu)
         self.int8 = Int8Launcher(gpu)
@@ -100,8 +104,9 @@ class CudaBackend(DriverOnly):
         without = [name for name, family in FAMILIES.items() if not family.builds_for(arch)]
         return self.limited(without=without, shared_bytes=_PORTABLE_SHARED_BYTES, dependent_launch=False)
 
-    def with_plan(self, plan: Plan) -> "CudaBackend":
-        """Runs every 4-bit product by one of `matmul4.plan.candidates`. A product that it does not fit raises."""
+    def with_plan(self, plan: Plan | LargePlan | TransposedPlan) -> "CudaBackend":
+        """Runs every 4-bit product by one of `matmul4.candidates`, or every transposed one by one of
+        `transposed.candidates`. A product that it does not fit raises."""
         return CudaBackend(self.gpu, plan)
 
     def variants(self, used: set[str]) -> dict[str, Backend]:
@@ -152,7 +157,11 @@ class CudaBackend(DriverOnly):
         int8: bool = False,
     ) -> Product:
         inherited = super().prepare_matmul4(x, weight, transposed=transposed, starts=starts, epilogue=epilogue)
-        return inherited if transposed else self.matmul4.prepare(x.dtype, weight, epilogue, inherited)
+        return (self.transposed if transposed else self.matmul4).prepare(x.dtype, weight, epilogue, inherited)
+
+    def add_transposed_4bit(self, x: Tensor, weight: Weight4, total: Tensor) -> None:
+        if not self.transposed.add(x, weight, total):
+            super().add_transposed_4bit(x, weight, total)
 
     def rotates(self, rows: int, weight: Weight4) -> bool:
         return rows >= self.fewest_rotated_rows and rotation.fits(weight) and self.rotated.takes(weight)

@@ -3,6 +3,7 @@
 Launches are planned and bound for a shape, and shared by all its layers. A layer's product adds only addresses.
 """
 
+import itertools
 import logging
 import math
 from collections.abc import Callable, Iterator
@@ -14,35 +15,32 @@ from torch import Tensor
 
 from ....formats.sizes import ceil_div
 from ....formats.weight4 import Epilogue, Weight4
-from ....plugins.cuda.table.matmul4 import (
-    GENERAL_THREADS,
-    GENERAL_TOKENS,
-    HOPPER,
-    SUM_OUTPUTS,
-    SUM_THREADS,
-    TURING,
-    WEIGHT,
-)
+from ....plugins.cuda.table.matmul4 import GENERAL_THREADS, GENERAL_TOKENS, HOPPER, TURING
 from ...backend import Product
-from ..codec import CODEBOOKS, dequantize_4bit, pack_bias, pack_scales
+from ..codec import CODEBOOKS, dequantize_4bit
 from ..runtime.gpu import LENGTHS_KEPT, SHAPES_KEPT, TYPE_NAMES, Gpu
-from ..runtime.launcher import address, allocator
-from ..runtime.tensor_map import Placed, TensorMap
+from ..runtime.launcher import allocator
+from ..runtime.tensor_map import TensorMap
+from . import large_cost, large_launch
+from .bound import GAINS as GAINS
+from .bound import Launch, bind_sum, product_of
+from .bound import pack_weight as pack_weight
 from .cost import by_estimate
+from .large_plan import LargePlan
 from .plan import Limits, Plan, Problem
 from .planner import Planner
+from .transposed_plan import TransposedPlan
 from .tuned import Candidate, Shape, Tuning
 
 # What replaces the planner's choice, if anything does.
-Forced = Candidate | None
+Forced = Candidate | TransposedPlan | None
 
-# Tensor cores see the codebook times this factor. FP4 is then exact in 16 bits, and NF4's worst entry
-# is off by 0.16% in bfloat16 instead of 0.31%.
-GAINS = {"nf4": 0.5944, "fp4": 0.75}
 # With more tokens than this for an expert, torch's GEMM is faster than the general kernel.
 _MOST_GENERAL_TOKENS = 8
 # Up to here, it may not be on some GPU.
 _MOST_GENERAL_TOKENS_TRIED = 32
+# Up to this many tokens for an expert, the kernels for many are no rival.
+_MOST_FEW_TOKENS = 96
 # The dequantized copy is made this many weights at a time.
 _STRIP = 1 << 28
 _log = logging.getLogger("bnb_core")
@@ -77,12 +75,15 @@ class Form(NamedTuple):
             granule = 0
         return cls(dtype, experts, n, k, granule, weight.quant_type, weight.codebook is not None)
 
+    def problem(self, m: int) -> Problem:
+        return Problem(m, self.n, self.k, self.granule, self.experts)
+
 
 class Choice(NamedTuple):
     """The kernel that serves a product: by a plan, or else `tokens` at a time. With neither, it dequantizes."""
 
     kernel: str
-    plan: Plan | None = None
+    plan: Plan | LargePlan | None = None
     tokens: int = 0
 
     def __str__(self) -> str:
@@ -91,22 +92,12 @@ class Choice(NamedTuple):
         return f"a warp for each row and {self.tokens} token(s)" if self.tokens else "dequantize, then torch's GEMM"
 
 
-class _Launch(NamedTuple):
-    """A product of one input shape. Hopper's kernels take tensor maps where the others take addresses."""
-
-    new_result: Callable[[Tensor], Tensor]
-    multiply: Callable[..., None] | None = None  # of x, packed, weight, starts, and the result or the partial sums
-    x_map: TensorMap | None = None
-    packed_map: TensorMap | None = None
-    add: Callable[..., None] | None = None  # of the partial sums, weight and the result
-    new_sums: Callable[[Tensor], Tensor] | None = None
-    partial_sums: int = 0
-
-
-def pack_weight(weight: Weight4, bias: Tensor | None) -> bytes:
-    return WEIGHT.pack(
-        scales=pack_scales(weight.scales), bias=pack_bias(bias), custom_codebook=address(weight.codebook)
-    )
+def check_forced(plan: Plan | LargePlan | TransposedPlan, form: Form, m: int, fits: bool, limits: Limits) -> None:
+    if not (fits and plan.serves(form.problem(m), limits)):
+        raise ValueError(
+            f"The forced plan ({plan}) does not fit {m} rows of {form.dtype} by a weight of {form.n} by {form.k}. "
+            "Take one of `candidates` for this problem; they need aligned 16-bit operands"
+        )
 
 
 class Matmul4Launcher:
@@ -114,6 +105,8 @@ class Matmul4Launcher:
 
     def __init__(self, gpu: Gpu, forced: Forced = None, tuning: Tuning | None = None) -> None:
         self.gpu, self.forced, self.tuning, self.limits = gpu, forced, tuning, limits_of(gpu)
+        # A plan for the transposed product leaves this one alone.
+        self._forced = None if isinstance(forced, TransposedPlan) or getattr(forced, "transposed", False) else forced
         self._planner = lru_cache(SHAPES_KEPT)(partial(Planner, self.limits))
         self._launches = lru_cache(SHAPES_KEPT)(self._launches_of)
 
@@ -124,34 +117,15 @@ class Matmul4Launcher:
 
         Where a kernel serves, it also takes a contiguous and 8-byte aligned `out`.
         """
-        gpu, launches = self.gpu, self._launches(Form.of(dtype, weight))
-        fields, packed_at = pack_weight(weight, epilogue and epilogue.bias), weight.packed.data_ptr()
-        packed_maps = Placed(packed_at)
 
-        def product(
-            x: Tensor, weight: Weight4, starts: Tensor | None, epilogue: Epilogue | None, out: Tensor | None = None
-        ) -> Tensor:
-            x_at = x.data_ptr()
-            new_result, multiply, x_map, packed_map, add, new_sums, _ = launches(x.shape, not x_at % 16)
-            if multiply is None:
-                if 0 in x.shape[:-1] or not weight.shape[-2]:
-                    return new_result(x)
-                return by_gemm(gpu, x, weight, epilogue) if starts is None else inherited(x, weight, starts, epilogue)
-            if out is None:
-                out = new_result(x)
-            sums = new_sums(x) if new_sums else out
-            starts_at = 0 if starts is None else starts.data_ptr()
-            if x_map and packed_map:
-                multiply(x_map.at(x_at), packed_maps[packed_map], fields, starts_at, sums.data_ptr())
-            else:
-                multiply(x_at, packed_at, fields, starts_at, sums.data_ptr())
-            if add:
-                add(sums.data_ptr(), fields, out.data_ptr())
-            return out
+        def otherwise(x: Tensor, weight: Weight4, starts: Tensor | None, epilogue: Epilogue | None) -> Tensor:
+            if 0 in x.shape[:-1] or not weight.shape[-2]:
+                return x.new_empty((*x.shape[:-1], weight.shape[-2]))
+            return by_gemm(self.gpu, x, weight, epilogue) if starts is None else inherited(x, weight, starts, epilogue)
 
-        return product
+        return product_of(self._launches(Form.of(dtype, weight)), weight, epilogue, otherwise)
 
-    def launch_for(self, form: Form, x_shape: torch.Size) -> _Launch:
+    def launch_for(self, form: Form, x_shape: torch.Size) -> Launch:
         """For a caller that has addresses instead of tensors, all of them multiples of 16."""
         return self._launches(form)(x_shape, True)
 
@@ -163,7 +137,7 @@ class Matmul4Launcher:
         choice = self.choose(form, m, not x.data_ptr() % 16)
         if form.experts > 1 and not choice.tokens:
             return None, "a product for each expert in turn"
-        is_tuned = not (self.forced or x.data_ptr() % 16) and self._tuned(form, m)
+        is_tuned = not (self._forced or x.data_ptr() % 16) and self._tuned(form, m)
         return choice.kernel, f"{choice} (tuned)" if is_tuned else str(choice)
 
     def _has_tiles(self, form: Form) -> bool:
@@ -173,7 +147,9 @@ class Matmul4Launcher:
     def candidates(self, form: Form, m: int) -> Iterator[Candidate]:
         """Every way to multiply `m` aligned rows by one weight, the likeliest first. `bnb-core tune` times these."""
         if self._has_tiles(form):
-            yield from by_estimate(Problem(m, form.n, form.k, form.granule), self.limits)
+            small, large = by_estimate(form.problem(m), self.limits), large_cost.ranked(form.problem(m), self.limits)
+            kinds = (small, large) if isinstance(self.default(form, m), Plan) else (large, small)
+            yield from filter(None, itertools.chain.from_iterable(itertools.zip_longest(*kinds)))
         if m <= _MOST_GENERAL_TOKENS_TRIED:
             yield "general"
         yield "gemm"
@@ -181,8 +157,11 @@ class Matmul4Launcher:
     def default(self, form: Form, m: int, aligned: bool = True) -> Candidate:
         """What serves a product that is neither forced nor tuned."""
         _, experts, n, k, granule, _, has_codebook = form
-        fits = aligned and self._has_tiles(form)
-        plan = self._planner(n, k, granule, experts, not has_codebook).plan(m) if fits else None
+        planner = self._planner(n, k, granule, experts, not has_codebook) if aligned and self._has_tiles(form) else None
+        plan: Plan | LargePlan | None = planner.plan(m) if planner else None
+        if planner and m > _MOST_FEW_TOKENS * experts:
+            to_beat = planner.estimate(m) or large_cost.by_gemm(form.problem(m), self.limits)
+            plan = large_cost.quickest(form.problem(m), self.limits, False, to_beat) or plan
         return plan or ("general" if m <= _MOST_GENERAL_TOKENS * experts else "gemm")
 
     def _tuned(self, form: Form, m: int) -> Candidate | None:
@@ -194,14 +173,13 @@ class Matmul4Launcher:
 
     def choose(self, form: Form, m: int, aligned: bool) -> Choice:
         """For `m` rows of input, which start at a multiple of 16 bytes if `aligned`."""
-        dtype, experts, n, k, granule, _, has_codebook = form
+        dtype, experts, _, _, granule, _, has_codebook = form
         kind, fits = TYPE_NAMES[dtype], aligned and self._has_tiles(form)
-        if isinstance(plan := self.forced, Plan) and not (fits and plan.serves(Problem(m, n, k, granule), self.limits)):
-            raise ValueError(
-                f"The forced plan ({plan}) does not fit {m} rows of {dtype} by a weight of {n} by {k}. "
-                "Take one of `candidates` for this problem; they need aligned 16-bit operands"
-            )
-        chosen = self.forced or (aligned and self._tuned(form, m)) or self.default(form, m, aligned)
+        if isinstance(self._forced, (Plan, LargePlan)):
+            check_forced(self._forced, form, m, fits, self.limits)
+        chosen = self._forced or (aligned and self._tuned(form, m)) or self.default(form, m, aligned)
+        if isinstance(chosen, LargePlan):
+            return Choice(chosen.kernel(kind), chosen, chosen.tokens)
         if isinstance(chosen, Plan):
             function, tokens, granule, warp_rows, _ = chosen.tiling
             return Choice(f"{function}_{kind}_{tokens}_{granule}_{warp_rows}", chosen, tokens)
@@ -210,21 +188,23 @@ class Matmul4Launcher:
             return Choice(f"matmul4_general_{kind}_{tokens}", None, tokens)
         return Choice(f"dequantize_4bit_{kind}")
 
-    def _launches_of(self, form: Form) -> Callable[[torch.Size, bool], _Launch]:
+    def _launches_of(self, form: Form) -> Callable[[torch.Size, bool], Launch]:
         packed_map = cache(partial(TensorMap, self.gpu.device, form.experts * form.n, form.k // 2, 64))
         return lru_cache(LENGTHS_KEPT)(partial(self._bind, form, packed_map))
 
     def _bind(
         self, form: Form, packed_map: Callable[[int, int], TensorMap], x_shape: torch.Size, aligned: bool
-    ) -> _Launch:
+    ) -> Launch:
         gpu, (dtype, experts, n, k, _, quant_type, _) = self.gpu, form
         new_result, m = allocator(gpu.index, dtype, *x_shape[:-1], n), math.prod(x_shape[:-1])
         if not m * n:
-            return _Launch(new_result)
+            return Launch(new_result)
         name, plan, tokens = choice = self.choose(form, m, aligned)
         _log.debug("New plan for %d rows by a 4-bit weight of %d by %d: %s, %s", m, n, k, name, choice)
         if not tokens:
-            return _Launch(new_result)
+            return Launch(new_result)
+        if isinstance(plan, LargePlan):
+            return large_launch.bind(gpu, self.limits, plan, form.problem(m), dtype, quant_type, new_result)
 
         token_tiles = ceil_div(m, tokens) if experts == 1 else min(m, m // tokens + experts)
         bind = partial(
@@ -240,7 +220,7 @@ class Matmul4Launcher:
             codebook=CODEBOOKS[quant_type],
         )
         if plan is None:
-            return _Launch(
+            return Launch(
                 new_result, bind((ceil_div(n, GENERAL_THREADS // 32) * token_tiles, 1, 1), GENERAL_THREADS, out=...)
             )
 
@@ -254,21 +234,10 @@ class Matmul4Launcher:
             x_map = TensorMap(gpu.device, m, 2 * k, 128, plan.stored_tokens, 2 * plan.k_warps)
             weight_map = packed_map(plan.rows, plan.k_warps)
         if plan.splits == 1:
-            return _Launch(new_result, bind(out=..., partials=0), x_map, weight_map)
-        add = gpu.kernel(f"sum_partials_{TYPE_NAMES[dtype]}").bind(
-            (ceil_div(m * n, SUM_OUTPUTS * SUM_THREADS), 1, 1),
-            SUM_THREADS,
-            0,
-            dependent,
-            partials=...,
-            weight=...,
-            out=...,
-            splits=plan.splits,
-            count=m * n,
-            n=n,
+            return Launch(new_result, bind(out=..., partials=0), x_map, weight_map)
+        return Launch(
+            new_result, bind(out=0, partials=...), x_map, weight_map, *bind_sum(gpu, dtype, plan.splits, m, n)
         )
-        new_sums = allocator(gpu.index, torch.float32, plan.splits * m * n)
-        return _Launch(new_result, bind(out=0, partials=...), x_map, weight_map, add, new_sums, plan.splits * m * n)
 
 
 @torch.no_grad()

@@ -73,6 +73,11 @@ class Planner:
             return None
         return plan
 
+    def estimate(self, m: int) -> float | None:
+        """The nanoseconds that the choice of `plan` takes, if it has one."""
+        choice = self.plan(m) and self._choices[self._problem(m)]
+        return choice.time if choice else None
+
     def _problem(self, m: int) -> Problem:
         busy = min(self._experts, m)
         # Routing is uneven, so leave room for more than an expert's share. Any one may get every token.

@@ -16,11 +16,12 @@ from typing import Literal, NamedTuple
 
 from ...._version import __version__
 from ..runtime.gpu import Gpu
+from .large_plan import LargePlan
 from .plan import Plan
 from .planner import bucket
 
 # A way to run a product: by a plan, by the general kernel, or by dequantizing for torch's GEMM.
-Candidate = Plan | Literal["general", "gemm"]
+Candidate = Plan | LargePlan | Literal["general", "gemm"]
 
 FOLDER_VARIABLE = "BNB_CORE_TUNING"
 # Every length up to 256 tokens shares the plan of one of these. Longer ones follow their two neighbours.
@@ -46,6 +47,8 @@ class Shape(NamedTuple):
 def name_of(candidate: Candidate) -> str:
     if isinstance(candidate, str):
         return candidate
+    if isinstance(candidate, LargePlan):
+        return f"{candidate.kernel('')}: {candidate}"
     return f"{'_'.join(map(str, candidate.tiling[:4]))} in {candidate.groups} groups: {candidate}"
 
 

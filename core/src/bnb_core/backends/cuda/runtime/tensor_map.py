@@ -13,7 +13,7 @@ from ....plugins.cuda import driver
 _MAP_BYTES, _MAP_ALIGNMENT = 128, 64
 _ADDRESSES_KEPT = 16
 _UINT8 = 0
-_SWIZZLES = {64: 2, 128: 3}
+_SWIZZLES = {32: 1, 64: 2, 128: 3}
 _FETCH_128_BYTES = 2  # CU_TENSOR_MAP_L2_PROMOTION_L2_128B
 _ELEMENTS = {torch.int8: _UINT8, torch.float16: 6, torch.bfloat16: 9}
 _Three = tuple[int, int, int]
@@ -36,7 +36,7 @@ def planes(
     """A matrix seen as u8[row_bytes / width][rows][width], copied `box_planes` by `box_rows` at a time.
 
     If `width` does not divide the rows, they are one plane, copied `width` bytes by `box_rows` at a time.
-    `width` is 64 or 128, and the copy is swizzled to match. A map only describes addresses, so
+    `width` is 32, 64 or 128, and the copy is swizzled to match. A map only describes addresses, so
     it stays right for any tensor that comes to lie there.
     """
     plane_bytes, box_planes = (row_bytes, 1) if row_bytes % width else (width, box_planes)
