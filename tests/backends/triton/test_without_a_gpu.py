@@ -48,7 +48,7 @@ def test_every_kernel_and_tile_compiles_for_amd(arch, warp_size):
     pytest.importorskip("triton", minversion="3.5", reason="earlier releases need ROCm's linker")
     backend = compiling("hip", arch, warp_size)
     for each in trials():
-        if each.case == "bfloat16" and each.operation != "4-bit experts":
+        if each.case == "bfloat16" and each.operation.endswith(("bits", "rows")):
             each.run(backend, Operands(torch.device("cpu")))
     # Aligned operands are prefetched, so they take the most shared memory.
     for m in 1, 32, 64, 1000:
@@ -56,6 +56,8 @@ def test_every_kernel_and_tile_compiles_for_amd(arch, warp_size):
         multiply(backend, m, (2, 64, 128), transposed=True)
         multiply_int8(backend, m)
     multiply(backend, 1000, (2, 33, 77), torch.float32)
+    backend.launch.multiprocessors = 300
+    multiply(backend, 32, (64, 128))
     param = torch.nn.Parameter(torch.ones(4096, dtype=torch.bfloat16))
     param.grad = param.detach().clone()
     with using(backend, "cpu"):

@@ -47,6 +47,7 @@ def multiply(
     apart = (None, None) if outliers is None else (x, outliers.words)
     launch(
         int8.int8_product, (ceil_div(m, tokens) * ceil_div(n, width), 1, 1), *rows, *apart, out, m, *weight, bias, n, k,
-        TOKENS=tokens, ROWS=width, STEP=step, num_warps=8 if tokens > 64 else 4, num_stages=launch.stages,
+        TOKENS=tokens, ROWS=width, STEP=step, num_warps=launch.warps * (2 if tokens > 64 else 1),
+        num_stages=launch.stages,
     )  # fmt: skip
     return out

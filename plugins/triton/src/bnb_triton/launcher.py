@@ -89,6 +89,8 @@ class Launcher:
         self.fewest_tokens = 8 if target.backend == "cuda" and not triton.__version__.startswith("3.4.") else 16
         # AMD's GPUs have 64 kB of shared memory for a program, and prefetch through registers.
         self.stages = 2 if target.backend == "hip" else 3
+        # With fewer than 256 threads, the tiles of a product would overflow the registers of AMD's GPUs.
+        self.warps = 256 // target.warp_size if target.backend == "hip" else 4
         self._variants: dict[tuple[Any, ...], Launch | str] = {}
         self._used: set[str] | None = None
 

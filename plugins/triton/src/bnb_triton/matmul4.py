@@ -66,7 +66,8 @@ class Matmul4:
         tokens = 16 if most and most <= 16 else 64 if most in (32, 64) or not is_quick else 128
         width, step = (64, 128 if self._launch.stages > 2 else 64) if is_quick else (32, 32)
         constants = {"WIDTH": width, "STEP": step, "TRANSPOSED": self._transposed, "WHOLE_RUNS": whole_runs}
-        return Plan(by_tiles, tokens, width, {**constants, "num_stages": self._launch.stages if is_quick else 1})
+        options = {"num_warps": self._launch.warps, "num_stages": self._launch.stages if is_quick else 1}
+        return Plan(by_tiles, tokens, width, constants | options)
 
     def __call__(self, x: Tensor, weight: Weight4, starts: Tensor | None, epilogue: Epilogue | None) -> Tensor:
         m, address = x.numel() // self._depth, x.data_ptr()
