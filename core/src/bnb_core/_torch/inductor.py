@@ -1,14 +1,15 @@
 """Inductor, with a say in how each forward and backward graph that it has compiled is run."""
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
+
+from .attention import avoiding_cudnn
 
 # A compiled graph. It empties its list of inputs, so that each is freed after its last use.
 Boxed = Callable[[list[Any]], Sequence[Any]]
@@ -34,7 +35,7 @@ def compile_by_inductor(traced: fx.GraphModule, inputs: list[Any], wrapping: Wra
             compiled.current_callable = wrap(compiled.current_callable)
         return compiled
 
-    with _attention_for(traced):
+    with avoiding_cudnn(attends_over_any_length(traced)):
         return compile_fx(traced, inputs, inner, {"fallback_random": True})
 
 
@@ -48,19 +49,6 @@ def attends_over_any_length(traced: fx.GraphModule) -> bool:
                 if not all(map(is_concrete_int, lengths)):
                     return True
     return False
-
-
-@contextmanager
-def _attention_for(traced: fx.GraphModule) -> Iterator[None]:
-    """cuDNN's is the fastest on Hopper, but takes about 0.2 s to plan for each new length."""
-    cuda = torch.backends.cuda
-    was_enabled = cuda.cudnn_sdp_enabled()
-    if cuda.flash_sdp_enabled() and cuda.mem_efficient_sdp_enabled() and attends_over_any_length(traced):
-        cuda.enable_cudnn_sdp(False)
-    try:
-        yield
-    finally:
-        cuda.enable_cudnn_sdp(was_enabled)
 
 
 def _draws(target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import threading
 from typing import Any
 
 import torch
@@ -24,6 +25,8 @@ MOST_CHANGES = 4
 _SHORT_PROMPT = 8192
 _CACHES = "cache", "past_key_values"
 _CONSTANTS = type(None), bool, int
+# Compiling waits for the whole GPU, which no thread may do while another captures.
+_recording = threading.Lock()
 _log = logging.getLogger("bnb_core")
 
 
@@ -114,7 +117,9 @@ class Session:
             elif span.has_room:
                 return span
             self.close()
-        if obstacle := self._obstacle(arguments) or self._open(arguments, name):
+        with _recording:
+            obstacle = self._obstacle(arguments) or self._open(arguments, name)
+        if obstacle:
             self._leave(obstacle)
         return self._span
 
