@@ -1,6 +1,7 @@
 """Times transformers' `generate` after `bnb_core.optimize`, beside bfloat16 with a static cache, and unsloth.
 
-The model has Llama 3 8B's shape and random weights. Each variant runs in a process of its own, one after another.
+The model has Llama 3 8B's shape and random weights. For experts, it has 12 blocks of Qwen3-30B-A3B's. Each variant
+runs in a process of its own, one after another.
 """
 
 import importlib
@@ -17,6 +18,11 @@ SHAPE = {
     "hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8,
     "num_hidden_layers": 32, "vocab_size": 128256, "max_position_embeddings": 8192,
 }  # fmt: skip
+MIXTURE = {
+    "model_type": "qwen3_moe", "hidden_size": 2048, "moe_intermediate_size": 768, "num_experts": 128,
+    "num_experts_per_tok": 8, "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128,
+    "num_hidden_layers": 12, "vocab_size": 151936,
+}  # fmt: skip
 SHORT, LONG, NEW_TOKENS = 16, 2048, 128
 # Each variant's cases, as (batch, tokens in the prompt).
 VARIANTS = {
@@ -24,20 +30,25 @@ VARIANTS = {
     "NF4": [(1, SHORT), (8, SHORT), (16, SHORT), (1, LONG)],
     "NF4, LoRA": [(1, SHORT), (16, SHORT)],
     "NF4, 4-bit head": [(1, SHORT), (16, SHORT)],
+    "NF4, not optimized": [(1, SHORT)],
     "int8": [(1, SHORT)],
+    "int8, not optimized": [(1, SHORT)],
+    "NF4 experts": [(1, SHORT)],
+    "NF4 experts, not optimized": [(1, SHORT)],
     "unsloth": [(1, SHORT), (8, SHORT)],
 }
 
 
 def random_model(shape, device, **quantization):
     """Made and quantized one block at a time."""
-    from transformers import AutoModelForCausalLM, LlamaConfig
+    from transformers import AutoConfig, AutoModelForCausalLM
 
     import bnb_core
 
     torch.manual_seed(0)
+    config = AutoConfig.for_model(**{"model_type": "llama", "pad_token_id": 0} | shape)
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(LlamaConfig(**shape, pad_token_id=0), dtype=torch.bfloat16)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     body = model.model
     body.rotary_emb = type(body.rotary_emb)(model.config).to(device)
     for part in body.embed_tokens, body.norm, model.lm_head, *body.layers:
@@ -48,7 +59,7 @@ def random_model(shape, device, **quantization):
     return (bnb_core.quantize(model, progress=False, **quantization) if quantization else model).eval()
 
 
-def under_unsloth(shape, device):
+def under_unsloth():
     from unsloth_job import OFFLINE
 
     os.environ.update(OFFLINE, UNSLOTH_DECODE_CUDA_GRAPHS="1", UNSLOTH_DECODE_CUDA_GRAPHS_STRICT="1")
@@ -59,9 +70,10 @@ def under_unsloth(shape, device):
         return loader.for_inference(loader.from_pretrained(folder, 512, torch.bfloat16, load_in_4bit=True)[0])
 
 
-def model_for(variant, shape, device):
+def model_for(variant, device="cuda"):
+    shape = MIXTURE if "experts" in variant else SHAPE
     if variant == "unsloth":
-        return under_unsloth(shape, device)
+        return under_unsloth()
     if variant == "bfloat16":
         model = random_model(shape, device)
         model.generation_config.cache_implementation = "static"  # transformers then compiles it
@@ -69,7 +81,7 @@ def model_for(variant, shape, device):
         return model
     import bnb_core
 
-    model = random_model(shape, device, bits=8 if variant == "int8" else 4, quantize_head="head" in variant)
+    model = random_model(shape, device, bits=8 if "int8" in variant else 4, quantize_head="head" in variant)
     if "LoRA" in variant:
         from peft import LoraConfig, get_peft_model
 
@@ -77,7 +89,7 @@ def model_for(variant, shape, device):
         for name, each in model.named_parameters():
             if "lora_B" in name:
                 each.detach().normal_(std=0.002)
-    return bnb_core.optimize(model)
+    return model if "not optimized" in variant else bnb_core.optimize(model)
 
 
 def seconds(model, batch, length, tokens=NEW_TOKENS):
@@ -90,15 +102,16 @@ def seconds(model, batch, length, tokens=NEW_TOKENS):
 
 
 def warm_up(model, cases):
-    """How long each case's first call took, and the most GiB that the first took beyond the weights and the cache."""
+    """How long each case's first call took, and the most GiB that it reserved beyond the weights and the cache."""
+    firsts, config = [], model.config
+    per_token = 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
     torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
-    before, firsts, config = torch.cuda.memory_reserved(), [], model.config
+    before = torch.cuda.memory_reserved()
     for batch, length in cases:
-        firsts.append([seconds(model, batch, length)])
-        per_token = 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
-        cache = batch * (length + NEW_TOKENS) * per_token
-        firsts[-1].append((torch.cuda.max_memory_reserved() - before - cache) / 2**30)
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        first, cache = seconds(model, batch, length), batch * (length + NEW_TOKENS) * per_token
+        firsts.append([first, (torch.cuda.max_memory_reserved() - before - cache) / 2**30])
     return firsts
 
 
@@ -131,7 +144,7 @@ def main():
         importlib.import_module("unsloth_job").save_tokenizer(options.worker)
         harness.finish_worker(random_model(SHAPE, "cuda", bits=4).save_pretrained(options.worker))
     if options.worker:
-        model, cases = model_for(options.worker, SHAPE, "cuda"), VARIANTS[options.worker]
+        model, cases = model_for(options.worker), VARIANTS[options.worker]
         harness.finish_worker([warm_up(model, cases), measure(model, cases, options.repeats)])
     table = [row for variant in options.variants for row in rows(variant, *harness.in_own_process(variant))]
     print(f"{harness.card()}. A long prompt's own time is not counted.\n")
