@@ -1,4 +1,4 @@
-"""trl's SFT and DPO trainers, on a 4-bit model with LoRA and `AdamW8bit`."""
+"""trl's SFT, DPO and GRPO trainers, on a 4-bit model with LoRA and `AdamW8bit`."""
 
 import shutil
 from types import SimpleNamespace
@@ -51,7 +51,33 @@ def both_trainers(folder, device):
         shutil.rmtree("run")
         results["optimized sft"], results["optimized resumed"] = train("sft", True), train("sft", True, resume=True)
         results["resumed"], results["optimized dpo"] = train("sft", resume=True), train("dpo", True)
+        results["grpo"] = grpo(folder, device)
     return results
+
+
+def grpo(folder, device):
+    """Each step's samples, with and without `optimize`. The rate is so high that stale adapters would show in them."""
+    from datasets import Dataset
+    from transformers import AutoTokenizer
+    from trl import GRPOConfig, GRPOTrainer
+
+    import bnb_core
+
+    data = Dataset.from_dict({"prompt": [text[: 8 + at] for at, text in enumerate(models.TEXTS)]})
+    sizes = {"max_steps": 3, "num_generations": 2, "max_completion_length": 6, "learning_rate": 0.02}
+    results = {"plain": [], "optimized": []}
+    for name, samples in results.items():
+
+        def reward(completion_ids, samples=samples, **others):
+            samples.append(completion_ids)
+            return [float(sum(each) % 7) for each in completion_ids]
+
+        model = models.with_lora(models.load_nf4(folder, device), task_type="CAUSAL_LM")
+        if name == "optimized":
+            bnb_core.optimize(model, compiler="aot_eager" if device == "cpu" else "inductor")
+        options = GRPOConfig(**models.trainer_options(device, **sizes, output_dir="grpo"))
+        GRPOTrainer(model, reward, options, data, processing_class=AutoTokenizer.from_pretrained(folder)).train()
+    return results | {"explanation": str(bnb_core.explain(model))}
 
 
 @pytest.mark.parametrize("name", ["sft", "dpo"])
@@ -70,3 +96,11 @@ def test_an_optimized_model_trains_as_before(both, llama, name):
     assert losses == sorted(losses, reverse=True)
     assert losses == pytest.approx(ours[name][0], abs=0.002)
     assert "compiled, in" in explanation
+
+
+@pytest.mark.torch_since("2.8")
+def test_grpo_samples_the_same_on_the_fast_path(both, llama):
+    results = both(both_trainers, llama, "cpu")[0]["grpo"]
+    assert len(results["plain"]) == 3
+    assert results["optimized"] == results["plain"]
+    assert "recorded step(s) for 5 token(s)" in results["explanation"]

@@ -170,7 +170,7 @@ def test_float16_without_autocast_keeps_float32_adapters():
 def test_calls_without_gradients_are_untouched(device):
     plain, fast = pair(adapted("llama", device, torch.bfloat16).eval(), "inductor")
     options = {"max_new_tokens": 6, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-    options["disable_compile"] = True
+    del fast.get_base_model().generate
     before, after = (each.generate(input_ids=batch(device=device)["input_ids"], **options) for each in (plain, fast))
     assert all(map(torch.equal, before.logits, after.logits))
     assert "compiled, in" not in bnb_core.explain(fast)

@@ -109,6 +109,7 @@ def test_one_graph_serves_all_blocks_lengths_and_batches(llama, monkeypatch):
         {"max_new_tokens": 2},
         {"prefix_allowed_tokens_fn": lambda row, tokens: [3 + row, 20 + len(tokens)]},
         {"attention_mask": None},
+        {"disable_compile": True},
     ],
     ids=lambda options: next(iter(options)),
 )
@@ -282,7 +283,7 @@ def test_a_cache_that_a_callback_keeps_changing(llama):
     [
         ({"num_beams": 2}, "beam search"),
         ({"use_cache": False}, "no cache"),
-        ({"cache_implementation": "static", "disable_compile": True}, "disable_compile"),
+        ({"cache_implementation": "static", "disable_compile": True}, "StaticCache"),
         ({"output_hidden_states": True}, "returns hidden_states"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",

@@ -18,9 +18,10 @@ from .session import Decoder, Session
 __all__ = ["Decoder", "can_generate", "decoder_of", "kind_obstacle", "speed_up"]
 
 _CALLBACKS = "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "streamer"
-# Options under which transformers does not take one token at a time for the same sequences, or must not compile.
+# Options under which transformers does not take one token at a time for the same sequences. `disable_compile` is not
+# heeded: trl's trainers always set it, to avoid transformers' own compilation for each new length.
 _OTHER_LOOPS = (
-    "assistant_model", "assistant_early_exit", "custom_generate", "disable_compile", "dola_layers", "penalty_alpha",
+    "assistant_model", "assistant_early_exit", "custom_generate", "dola_layers", "penalty_alpha",
     "prompt_lookup_num_tokens", "synced_gpus", "token_healing", "use_mtp",
 )  # fmt: skip
 
