@@ -368,6 +368,20 @@ def test_a_hook_runs_for_every_token(llama):
     assert_fast(llama)
 
 
+def test_a_module_with_a_state_of_its_own_runs_once_for_every_token(llama):
+    class Fading(torch.nn.Sequential):
+        strength = 8.0
+
+        def forward(self, x):
+            self.strength /= 2
+            return self.strength * super().forward(x)
+
+    for model in llama:
+        model.model.layers[0].mlp = Fading(model.model.layers[0].mlp)
+    assert_same(generate(llama[1]), generate(llama[0]))
+    assert "Fading" in decoder(llama[1]).obstacle
+
+
 def test_calls_at_once_and_a_pickle(llama):
     expected, found = assert_fast(llama), []
     threads = [threading.Thread(target=lambda: found.append(generate(llama[1]))) for _ in range(2)]

@@ -12,6 +12,8 @@ from ..forwards import has_foreign_forward, installed
 
 # transformers leaves these on a model. They do nothing in a call without gradients that asks only for logits.
 _IDLE_HOOKS = "make_inputs_require_grad", "output_capturing_hook"
+# Their modules keep no state in Python from one token to the next. The second holds the code that comes with a model.
+_LIBRARIES = "transformers", "transformers_modules", "torch", "peft", "bnb_core", "bitsandbytes"
 _CONTAINERS = dict, list, set
 
 
@@ -40,7 +42,11 @@ def state_obstacle(model: nn.Module) -> str | None:
         return "it ran under one of torch's modes, or with a global hook"
     if is_managed_by_fsdp(model) or getattr(model, "_tp_size", None):
         return "it is sharded"
-    for module in modules_in(model)[1:]:
+    modules = modules_in(model)
+    for kind in dict.fromkeys(map(type, modules)):
+        if (getattr(kind.forward, "__module__", None) or "").partition(".")[0] not in _LIBRARIES:
+            return f"the forward of {kind.__name__} is not transformers' or peft's, and may have to run for each token"
+    for module in modules[1:]:
         if has_foreign_forward(module) or _has_hooks(module):
             return f"a {type(module).__name__} in it has hooks, or is offloaded"
         if module.training and (module.p if isinstance(module, nn.Dropout) else _checkpoints(module)):
