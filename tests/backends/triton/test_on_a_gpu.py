@@ -130,3 +130,30 @@ def test_an_index_outside_the_table_fails():
     result = subprocess.run([sys.executable, "-c", OUTSIDE], env=environment, capture_output=True, text=True)
     assert result.returncode
     assert "outside [0, num_embeddings)" in result.stdout + result.stderr
+
+
+def test_an_optimized_model_generates_and_trains():
+    transformers, peft = pytest.importorskip("transformers", minversion="5.17"), pytest.importorskip("peft")
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 2}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=200, **sizes))
+    model = bnb_core.quantize(model.to("cuda", torch.float16).eval(), progress=False)
+    tokens = torch.randint(3, 200, (2, 40), device="cuda")
+
+    def first_logits():
+        options = {"max_new_tokens": 4, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+        return model.generate(tokens, **options).logits[0]
+
+    expected = first_logits()
+    bnb_core.optimize(model, compiler=None)
+    assert_near(first_logits(), expected, 5e-3)
+
+    from bnb_core.hf import get_peft_model
+
+    model = bnb_core.optimize(get_peft_model(model, peft.LoraConfig(r=8, target_modules="all-linear")).train())
+    optimizer, losses = optim.AdamW8bit([p for p in model.parameters() if p.requires_grad], lr=1e-2), []
+    for _ in range(10):
+        losses.append(model(tokens, labels=tokens).loss)
+        losses[-1].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert losses[-1] < 0.9 * losses[0]

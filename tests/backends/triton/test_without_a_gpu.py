@@ -106,6 +106,7 @@ QUICK = [
 
 
 def test_a_part_of_the_conformance_suite_in_the_interpreter():
+    pytest.importorskip("triton", minversion="3.7.1", reason="the interpreter of 3.6 fails with NumPy 2.4")
     chosen = " or ".join(f"({each})" for each in QUICK)
     command = [
         sys.executable,
