@@ -1,6 +1,7 @@
 """The speed of the 4-bit product against the number of rows m: GPU time, with a cold L2 cache."""
 
 import statistics
+import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from types import ModuleType
@@ -20,7 +21,7 @@ ODD_ROWS = [1, 3, 7, 16, 24, 48, 100, 200, 300, 600, 1100, 2500]
 PATHS = {
     "without programmatic dependent launch": lambda backend: backend.limited(dependent_launch=False),
     "portable path, 99 KB": lambda backend: backend.with_route("portable"),
-    "path before sm_80": lambda backend: backend.with_route("general"),
+    "path before sm_75": lambda backend: backend.with_route("general"),
 }
 FORMATS = {
     "fp16": {"dtype": torch.float16},
@@ -28,6 +29,8 @@ FORMATS = {
     "plain scales": {"compress_statistics": False},
     "block size 128": {"blocksize": 128},
 }
+# Seconds for the clock to recover from long products.
+_REST = 0.15
 
 # Microseconds, by candidate and then by shape, for each of ROWS (or of FEWER_ROWS, or of ODD_ROWS).
 Times = dict[str, dict[str, list[float]]]
@@ -37,12 +40,13 @@ def _name(shape: tuple[int, int]) -> str:
     return "×".join(map(str, shape))
 
 
-def _in_turns(timers: Mapping[str, Callable[[int], float]], rows: Sequence[int] = ROWS) -> dict[str, list[float]]:
+def _in_turns(timers: Mapping[str, Callable[[int], float]]) -> dict[str, list[float]]:
     """Long products lower the GPU's clock, so the candidates run in one order and then in the other."""
-    times = {name: [0.0] * len(rows) for name in timers}
-    for at, m in enumerate(rows):
+    times = {name: [0.0] * len(ROWS) for name in timers}
+    for at, m in enumerate(ROWS):
         for name in (*timers, *reversed(list(timers))):
             times[name][at] += timers[name](m) / 2
+    time.sleep(_REST)
     return times
 
 
@@ -93,6 +97,7 @@ def measure(library: ModuleType, humming: bool = False) -> Times:
         for shape in LARGE[:1] + OTHER:
             weights = Weights(library, *shape)
             record(shape, {"odd": [weights.dense_time(m) / weights.time(m, replays=3) for m in ODD_ROWS]})
+            time.sleep(_REST)
     return times
 
 

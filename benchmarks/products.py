@@ -40,7 +40,9 @@ class Weights:
     def dense_time(self, m: int, transposed: bool = False) -> float:
         x = self.input(m, transposed)
         copies = [self.dense.clone() for _ in range(harness.copies_for_cold_cache(self.dense.nbytes))]
-        return harness.gpu_time([lambda w=w: x @ (w if transposed else w.t()) for w in copies] * 2, 5)
+        # The longer a burst of large products, the lower the clock. So this one is about as long as the 4-bit one.
+        repeats = max(2, round(len(self.copies) / len(copies)))
+        return harness.gpu_time([lambda w=w: x @ (w if transposed else w.t()) for w in copies] * repeats, 5)
 
     @functools.cached_property
     def _humming_layers(self) -> list[Any]:
