@@ -16,7 +16,7 @@ from .large_plan import LargePlan
 from .plan import Limits, Problem
 
 # Tiles that run at the same time come from a band of this many tiles of tokens.
-_BAND = 4
+_BAND = 8
 
 
 def bind(
