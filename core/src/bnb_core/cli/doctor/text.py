@@ -64,10 +64,11 @@ def _trial_rows(verdict: Findings) -> Iterator[tuple[str, str]]:
         yield "  trials", "could not start" if evidence["failure"] else "passed: the reference runs every operation"
         return
     yield "  trials", f"{verdict['trial']} by the backend {evidence['backend']}, against the reference on the CPU"
+    width = max(len(each["name"]) for each in evidence["operations"]) + 2
     for each in evidence["operations"]:
         state = f"{each['failed']} of {each['runs']} FAILED" if each["failed"] else f"{each['runs']} runs"
         difference = f"within {each['difference']:.0e}" if each["difference"] else "" if each["failed"] else "exact"
-        yield "", f"{each['name']:<20}{state:<10} {difference:<14}{' '.join(each['families'])}".rstrip()
+        yield "", f"{each['name']:<{width}}{state:<10} {difference:<14}{' '.join(each['families'])}".rstrip()
     if evidence["not_run"]:
         yield "  not run", " ".join(evidence["not_run"])
     if (tuned := evidence.get("tuned")) is not None:
