@@ -1,6 +1,7 @@
 """The speed of `matmul_4bit(..., int8=True)`, forward and backward, beside bf16 and the exact 4-bit product."""
 
 import argparse
+import math
 import statistics
 from collections.abc import Callable, Sequence
 
@@ -18,15 +19,17 @@ COPIES, REPLAYS = 4, 3
 Calls = Sequence[Callable[[], object]]
 
 
-def _in_turns(candidates: dict[str, Calls]) -> dict[str, float]:
-    """Long products lower the GPU's clock, so each candidate runs once early and once late."""
-    times = dict.fromkeys(candidates, 0.0)
+def _in_turns(candidates: dict[str, Calls], milliseconds: float) -> dict[str, float]:
+    """Long work lowers the GPU's clock, so each candidate runs equally long, once early and once late."""
+    times, replays = dict.fromkeys(candidates, 0.0), {}
+    for name, calls in candidates.items():
+        replays[name] = math.ceil(1e3 * milliseconds / (harness.gpu_time(calls, 1) * len(calls)))
     for name in [*candidates, *reversed(candidates)]:
-        times[name] += harness.gpu_time(candidates[name], REPLAYS) / 2
+        times[name] += harness.gpu_time(candidates[name], replays[name]) / 2
     return times
 
 
-def measure(weights: Weights, m: int) -> dict[str, float]:
+def measure(weights: Weights, m: int, milliseconds: float) -> dict[str, float]:
     """Microseconds of the product and of the input's gradient together, and of the passes that round operands."""
     dense, backend = weights.dense, backend_for(weights.dense)
     x, grad = weights.input(m), torch.randn(m, len(dense), device="cuda", dtype=dense.dtype)
@@ -40,7 +43,8 @@ def measure(weights: Weights, m: int) -> dict[str, float]:
             "int8": [lambda w=w: both(w, True) for w in packed],
             "bf16": [lambda w=w: (x @ w.T, grad @ w) for w in [dense, dense.clone()] * (len(packed) // 2)],
             "exact": [lambda w=w: both(w, False) for w in packed],
-        }
+        },
+        milliseconds,
     )
     passes = {
         "inputs": [lambda: (backend.rotate_input(x), backend.rotate_input(grad))] * COPIES,
@@ -55,11 +59,14 @@ def measure(weights: Weights, m: int) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, nargs="+", default=[512, 1024, 2048, 4096, 8192])
-    rows, results = parser.parse_args().rows, {}
+    parser.add_argument("--rows", type=int, nargs="+", default=[1024, 2048, 4096, 8192])
+    parser.add_argument("--milliseconds", type=float, default=50, help="how long a candidate's turn lasts")
+    options, results = parser.parse_args(), {}
+    rows = options.rows
     for shape in LARGE + SMALL:
         weights = Weights(bnb_core, *shape)
-        results |= {(shape, m): measure(weights, m) for m in rows}
+        results |= {(shape, m): measure(weights, m, options.milliseconds) for m in rows}
+        torch.cuda.empty_cache()
 
     def speeds(shapes: list[tuple[int, int]], name: str) -> list[str]:
         means = (statistics.geometric_mean(results[s, m]["bf16"] / results[s, m][name] for s in shapes) for m in rows)

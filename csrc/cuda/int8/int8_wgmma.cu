@@ -86,7 +86,7 @@ DEVICE void produce(const Product<T>& p, const Sources& sources, Stages ring) {
 }
 
 // Multiplies the next `count` stages, at least one. A stage is given back while the next one's products run.
-template <typename Sum, int kRowTiles, typename Stages>
+template <typename Value, typename Sum, int kRowTiles, typename Stages>
 DEVICE void multiply_stages(Sum (&sums)[kRowTiles][4], Stages& ring, int count) {
   const bool leads = threadIdx.x % kWarp == 0;
   u32 in_use = 0;
@@ -99,7 +99,7 @@ DEVICE void multiply_stages(Sum (&sums)[kRowTiles][4], Stages& ring, int count) 
     begin_products();
 #pragma unroll
     for (int byte = 0; byte < kTileDepth; byte += 32) {
-      wgmma_32_bytes(sums, describe_operand(tokens + byte), describe_operand(weights + byte));
+      wgmma_32_bytes<Value>(sums, describe_operand(tokens + byte), describe_operand(weights + byte));
     }
     commit_products();
     wait_for_products<1>();
@@ -124,10 +124,10 @@ DEVICE void consume(const Product<T>& p, Stages ring) {
     const typename Part::Factors factors = tile.read_factors();
 
     i32 sums[1][kRowTiles][4] = {};
-    multiply_stages(sums[0], ring, p.k / kTileDepth);
+    multiply_stages<i8>(sums[0], ring, p.k / kTileDepth);
     f32 values[1][kRowTiles][4];
     Part::scale_by_token(values, sums, factors);
-    if (count > 0) multiply_stages(values[0], ring, stages_for(count));
+    if (count > 0) multiply_stages<f32>(values[0], ring, stages_for(count));
     if (threadIdx.x < Part::kWidth) rows[turn][threadIdx.x] = tile.factor_and_bias(factors);
     synchronize_some<2, kConsumers>();
     tile.store(values, rows[turn]);

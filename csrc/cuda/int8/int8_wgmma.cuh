@@ -26,24 +26,34 @@ struct Ring {
   }
 };
 
-// sums (64 x 8 kTiles) += a * b^T over 32 bytes of shared memory: as codes or as tf32, by the type of the sums.
-template <typename Sum, int kTiles>
+// sums (64 x 8 kTiles) += a * b^T over 32 bytes of shared memory, which hold values of type T. For f32 they are tf32.
+template <typename T, typename Sum, int kTiles>
 DEVICE void wgmma_32_bytes(Sum (&sums)[kTiles][4], u64 a, u64 b) {
-#define BNB_WGMMA(types, kind, options)                                                                   \
-  if constexpr (kTiles == 16) {                                                                           \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n128" types " {" BNB_SUMS_64 "}, %64, %65, " options    \
-                 : BNB_BIND_64(kind, sums, 0)                                                             \
-                 : "l"(a), "l"(b));                                                                       \
-  } else {                                                                                                \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n256" types " {" BNB_SUMS_128 "}, %128, %129, " options \
-                 : BNB_BIND_128(kind, sums, 0)                                                            \
-                 : "l"(a), "l"(b));                                                                       \
+#define BNB_WGMMA(n, count, inputs, types, kind, options)                                              \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n types " {" BNB_SUMS_##count "}, " inputs options \
+               : BNB_BIND_##count(kind, sums, 0)                                                       \
+               : "l"(a), "l"(b))
+#define BNB_WGMMA_OF(types, kind, options)                     \
+  if constexpr (kTiles == 16) {                                \
+    BNB_WGMMA(128, 64, "%64, %65, ", types, kind, options);    \
+  } else if constexpr (kTiles == 24) {                         \
+    BNB_WGMMA(192, 96, "%96, %97, ", types, kind, options);    \
+  } else if constexpr (kTiles == 28) {                         \
+    BNB_WGMMA(224, 112, "%112, %113, ", types, kind, options); \
+  } else {                                                     \
+    static_assert(kTiles == 32);                               \
+    BNB_WGMMA(256, 128, "%128, %129, ", types, kind, options); \
   }
-  if constexpr (kSame<Sum, i32>) {
-    BNB_WGMMA("k32.s32.s8.s8", "+r", "1;")
+  if constexpr (kSame<T, i8>) {
+    BNB_WGMMA_OF("k32.s32.s8.s8", "+r", "1;")
+  } else if constexpr (kSame<T, f32>) {
+    BNB_WGMMA_OF("k8.f32.tf32.tf32", "+f", "1, 1, 1;")
+  } else if constexpr (kSame<T, f16>) {
+    BNB_WGMMA_OF("k16.f32.f16.f16", "+f", "1, 1, 1, 0, 0;")
   } else {
-    BNB_WGMMA("k8.f32.tf32.tf32", "+f", "1, 1, 1;")
+    BNB_WGMMA_OF("k16.f32.bf16.bf16", "+f", "1, 1, 1, 0, 0;")
   }
+#undef BNB_WGMMA_OF
 #undef BNB_WGMMA
 }
 

@@ -38,7 +38,7 @@ DEVICE void load_piece(const T* from, Piece& piece) {
 template <typename T>
 DEVICE void rotate_input(const T* x, i8* codes, f32* scales, i32 k, i32 pitch) {
   __shared__ u32 warp_maxima[kWarp];
-  const Rotation<typename Narrowed<T>::Type> rotation;
+  const Rotation<typename Narrowed<T>::Type> rotation{};
   const auto column = [](int i) { return i32(i * blockDim.x + threadIdx.x) * kPiece; };
   admit_next_kernel();
   wait_for_previous_kernel();

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "common/scales.cuh"
-#include "rotated/rotation.cuh"
+#include "rotated/half_rotation.cuh"
 
 namespace bnb {
 
@@ -37,103 +37,134 @@ struct PairTable {
 // Groups are numbered through the whole weight, row by row.
 DEVICE u32 block_of(const Scales& scales, u32 group) { return group >> (scales.block_shift - 6); }
 
-// A warp shows `visit` each piece of the `groups` from `start` on, with its block's scale and its number among them.
-// Pieces past the end repeat the last group.
-template <typename Visit>
-DEVICE void walk(const PairTable& table, const u8* packed, const Scales& scales, f32 offset, u32 start, u32 groups,
-                 Visit visit) {
-  const u32 lane = threadIdx.x % kWarp;
-  const uint2* pieces = reinterpret_cast<const uint2*>(packed) + u64(start) * 4 + lane % 4;
-#pragma unroll 1
-  for (u32 first = 0; first < groups; first += kWarp) {
-    const Scales::Stored stored = scales.fetch(block_of(scales, start + min(first + lane, groups - 1)));
-    uint2 words[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) words[i] = pieces[4 * min(first + 8 * i + lane / 4, groups - 1)];
-    const f32 scale = scales.decode(stored, offset);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      Piece piece;
-#pragma unroll
-      for (int byte = 0; byte < 8; ++byte) piece[byte] = table(byte < 4 ? words[i].x : words[i].y, byte % 4);
-      visit(piece, __shfl_sync(kAllLanes, scale, 8 * i + lane / 4), 4 * first + kWarp * i + lane);
-    }
-  }
-}
-
-// Writes codes i8[n, pitch], 16-byte aligned, and row_scales f32[n]. A warp reads a row twice: first for its scale.
+// Writes codes i8[n, pitch], 16-byte aligned, and row_scales f32[n]. A row stays in registers while its scale is found.
 //
-// Launch   whole warps, in any number.
+// Launch   any number of CTAs, each of so many `teams`. A team takes one row at a time, with a warp for every kWarp
+//          of its groups.
 DEVICE void rotate_4bit_rows(const u8* packed, const Scales& scales, const Array<f32, 16>& codebook, i8* codes,
-                             f32* row_scales, i32 n, i32 k, i32 pitch) {
-  const u32 lane = threadIdx.x % kWarp, warps = blockDim.x / kWarp, groups = k / kGroup;
-  const auto prefetch = [&](u32 row) {
-#pragma unroll 1
-    for (u32 group = 4 * lane; group < groups && row < n; group += 4 * kWarp) {
-      prefetch_to_l2(packed + u64(row * groups + group) * (kGroup / 2));
-      scales.prefetch(block_of(scales, row * groups + group));
-    }
+                             f32* row_scales, i32 n, i32 k, i32 pitch, u32 teams) {
+  __shared__ u32 warp_maxima[2][kWarp];  // a warp may be a row ahead of another
+  const u32 lane = threadIdx.x % kWarp, groups = k / kGroup;
+  // This tells the compiler that all lanes agree, so what follows from it takes none of their registers.
+  const u32 warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
+  const u32 team_warps = (groups + kWarp - 1) / kWarp, team = warp / team_warps;
+  const u32 first = warp % team_warps * kWarp, step = gridDim.x * teams;
+  const i32 left = groups - first;  // of the row's groups, from this warp's first
+  struct {
+    Scales::Stored scale;
+    uint2 words[4];
+  } next{};
+  const auto fetch = [&](u32 row) {
+    const u32 group = row * groups + first;
+    scales.fetch_if(row < n && lane < left, block_of(scales, group + lane), next.scale);
+    const uint2* from = reinterpret_cast<const uint2*>(packed) + u64(group) * 4 + lane;
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      load_global_if(row < n && i32(lane / 4) < left - 8 * i, from + kWarp * i, next.words[i]);
   };
-  u32 row = blockIdx.x * warps + threadIdx.x / kWarp;
-  prefetch(row);
+  u32 row = blockIdx.x * teams + team;
+  if (row < n && lane < left) {
+    prefetch_to_l2(packed + u64(row * groups + first + lane) * (kGroup / 2));
+    scales.prefetch(block_of(scales, row * groups + first + lane));
+  }
   const PairTable table(codebook);
-  const Rotation<f16> rotation;
   admit_next_kernel();
   wait_for_previous_kernel();
   const f32 offset = scales.offset();
 
+  fetch(row);
 #pragma unroll 1
-  for (; row < n; row += gridDim.x * warps) {
+  for (u32 turn = 0; row - team < n; row += step, turn ^= 1) {
+    const f32 scale = lane < left ? scales.decode(next.scale, offset) : 0;
+
+    Rotated pieces[4];
     u32 largest = 0;
-    walk(table, packed, scales, offset, row * groups, groups, [&](const Piece& piece, f32 scale, u32) {
-      largest = max(largest, magnitude_bits(__uint_as_float(rotation.largest(piece)) * scale));
-    });
-    prefetch(row + gridDim.x * warps);
-    const f32 row_scale = stored_scale(__reduce_max_sync(kAllLanes, largest)), factor = factor_for(row_scale);
-    if (lane == 0) row_scales[row] = row_scale;
-    uint4* to = reinterpret_cast<uint4*>(codes + i64(row) * pitch);
-    walk(table, packed, scales, offset, row * groups, groups, [&](const Piece& piece, f32 scale, u32 number) {
-      const uint4 rounded = rotation.codes(piece, factor * scale);
-      if (number < 4 * groups) to[number] = rounded;
-    });
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      Piece piece;
+#pragma unroll
+      for (int byte = 0; byte < 8; ++byte) piece[byte] = table(byte < 4 ? next.words[i].x : next.words[i].y, byte % 4);
+      pieces[i] = rotate(piece);
+      largest = max(largest, magnitude_bits(pieces[i].largest() * __shfl_sync(kAllLanes, scale, 8 * i + lane / 4)));
+    }
+    fetch(row + step);
+    largest = __reduce_max_sync(kAllLanes, largest);
+    if (lane == 0) warp_maxima[turn][warp] = largest;
+    __syncthreads();
+    if (row >= n) continue;
+    largest = __reduce_max_sync(kAllLanes, warp_maxima[turn][team * team_warps + min(lane, team_warps - 1)]);
+    const f32 row_scale = stored_scale(largest), factor = factor_for(row_scale);
+    if (first + lane == 0) row_scales[row] = row_scale;
+    uint4* to = reinterpret_cast<uint4*>(codes + i64(row) * pitch + first * kGroup) + lane;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint4 rounded = pieces[i].codes(factor * __shfl_sync(kAllLanes, scale, 8 * i + lane / 4));
+      if (i32(lane / 4) < left - 8 * i) to[kWarp * i] = rounded;
+    }
   }
 }
 
-// A warp's square of kGroup rows and columns. Lane l holds rows 16 * (l % 4) on, of the columns 8 * (l / 4) on.
-struct Square {
-  // Each byte has the codes of one column in two rows: even[w] for the even columns of rows 2 * w and 2 * w + 1.
-  u32 even[8], odd[8];
-  // Those rows' scales in float16, as fractions of `top`, the square's largest.
-  u32 fractions[8];
-  f32 top;
+// The word `count` strides of bytes after `first`. In C++ the compiler would spend a register on each offset.
+DEVICE u32 load_strided(const u32* first, u32 count, u32 stride) {
+  u32 word;
+  asm volatile("{.reg .u64 at; mad.wide.u32 at, %2, %3, %1; ld.global.u32 %0, [at];}"
+               : "=r"(word)
+               : "l"(first), "r"(stride), "r"(count));
+  return word;
+}
+
+// What memory holds of a warp's square of kGroup rows and columns. Lane l has rows 16 * (l % 4) on, of the columns
+// 8 * (l / 4) on, and the scales of rows 2 * l and 2 * l + 1.
+struct StoredSquare {
+  Scales::Stored scales[2];
+  u32 words[kPiece];
 
   // `group` starts the square's first row, and each row has `groups` of them.
-  DEVICE Square(const u8* packed, const Scales& scales, f32 offset, u32 group, u32 groups) {
+  DEVICE void fetch(const u8* packed, const Scales& from, u32 group, u32 groups) {
     const u32 lane = threadIdx.x % kWarp;
-    const Scales::Stored first = scales.fetch(block_of(scales, group + 2 * lane * groups));
-    const Scales::Stored second = scales.fetch(block_of(scales, group + (2 * lane + 1) * groups));
-    const u32* from = reinterpret_cast<const u32*>(packed) + u64(group + lane % 4 * kPiece * groups) * 8 + lane / 4;
-    u32 words[kPiece];
 #pragma unroll
-    for (int row = 0; row < kPiece; ++row) words[row] = from[row * groups * 8];
+    for (int i = 0; i < 2; ++i) from.fetch_if(true, block_of(from, group + (2 * lane + i) * groups), scales[i]);
+    const u32* first = reinterpret_cast<const u32*>(packed) + u64(group + lane % 4 * kPiece * groups) * 8 + lane / 4;
+#pragma unroll
+    for (int row = 0; row < kPiece; ++row) words[row] = load_strided(first, row, groups * (kGroup / 2));
+  }
+};
 
-    const f32 low = scales.decode(first, offset), high = scales.decode(second, offset);
-    constexpr u32 kLeastNormal = 1 << 23;
-    top = __uint_as_float(
-        __reduce_max_sync(kAllLanes, max(max(magnitude_bits(low), magnitude_bits(high)), kLeastNormal)));
-    const u32 own = narrow_pair<f16>(__fdividef(low, top), __fdividef(high, top));
+struct Square {
+  // Each byte has the codes of one column in two rows: codes[0][w] for the even columns of rows 2 * w and 2 * w + 1.
+  u32 codes[2][8];
+  // Those rows' scales for `rotate_scaled`, in multiples of `unit`.
+  Piece entries;
+  f32 unit;
+
+  DEVICE Square(const StoredSquare& stored, const Scales& scales, f32 offset) {
+    // The largest scale becomes kTop, which leaves the others most of float16's range, and keeps sums within it.
+    constexpr f32 kTop = 32768 / kGroup;
+    constexpr u32 kLeast = (127 - 100) << 23;
+    const f32 low = scales.decode(stored.scales[0], offset), high = scales.decode(stored.scales[1], offset);
+    const u32 top = __reduce_max_sync(kAllLanes, max(max(magnitude_bits(low), magnitude_bits(high)), kLeast));
+    unit = __uint_as_float(top) * (1 / kTop);
+    const u32 own = narrow_pair<f16>(__fdividef(low, unit), __fdividef(high, unit));
 #pragma unroll
     for (int w = 0; w < 8; ++w) {
-      fractions[w] = __shfl_sync(kAllLanes, own, lane % 4 * 8 + w);
-      even[w] = words[2 * w] & 0xf0f0f0f0u | words[2 * w + 1] >> 4 & 0x0f0f0f0fu;
-      odd[w] = words[2 * w] << 4 & 0xf0f0f0f0u | words[2 * w + 1] & 0x0f0f0f0fu;
+      const u32 upper = stored.words[2 * w], lower = stored.words[2 * w + 1];
+      entries[w] = __shfl_sync(kAllLanes, own, threadIdx.x % 4 * 8 + w) ^ own_signs();
+      codes[0][w] = mix_nibbles(upper, lower >> 4);
+      codes[1][w] = mix_nibbles(upper << 4, lower);
     }
   }
 
-  DEVICE void decode(const PairTable& table, int column, Piece& piece) const {
+  DEVICE static u32 mix_nibbles(u32 highs, u32 lows) {
+    asm("lop3.b32 %0, %0, %1, 0xf0f0f0f0, 0xe4;" : "+r"(highs) : "r"(lows));
+    return highs;
+  }
+
+  // The lane's columns 2 * byte and 2 * byte + 1.
+  DEVICE void rotate(const PairTable& table, int byte, Rotated (&rotated)[2]) const {
+    Piece pieces[2];
 #pragma unroll
-    for (int w = 0; w < 8; ++w)
-      piece[w] = multiply_pairs<f16>(table(column % 2 ? odd[w] : even[w], column / 2), fractions[w]);
+    for (int i = 0; i < 16; ++i) pieces[i / 8][i % 8] = table(codes[i / 8][i % 8], byte);
+    rotate_scaled(pieces, entries, rotated);
   }
 };
 
@@ -154,28 +185,32 @@ DEVICE void rotate_4bit_columns(const u8* packed, const Scales& scales, const Ar
   // The second launch starts from the rows that the first one left in the cache.
   const auto first_row = [&](u32 square) { return kWrites ? n - kGroup - square * kGroup : square * kGroup; };
   const u32 squares = across < groups ? n / kGroup : 0, step = gridDim.y * down;
-  const auto prefetch = [&](u32 square) {
-    if (square >= squares || lane >= kGroup / kStripSquares) return;
-    const u32 row = first_row(square) + warp % kStripSquares * (kGroup / kStripSquares) + lane;
-    const u32 group = row * groups + blockIdx.x * kStripSquares;
+  const auto first_group = [&](u32 square) { return first_row(square) * groups + across; };
+  u32 square = blockIdx.y * down + warp / kStripSquares;
+  if (square < squares && lane < kGroup / kStripSquares) {
+    const u32 group = first_group(square) + (warp % kStripSquares * (kGroup / kStripSquares) + lane) * groups;
     prefetch_to_l2(packed + u64(group) * (kGroup / 2));
     scales.prefetch(block_of(scales, group));
-  };
-  u32 square = blockIdx.y * down + warp / kStripSquares;
-  prefetch(square);
+  }
   for (u32 i = threadIdx.x; i < kStrip; i += blockDim.x) of_strip[i] = 0;
   const PairTable table(codebook);
-  const Rotation<f16> rotation;
   admit_next_kernel();
   wait_for_previous_kernel();
   const f32 offset = scales.offset();
   const u32 first_column = blockIdx.x * kStrip, columns = min(kStrip, k - first_column);
+  StoredSquare next{};
+  if (square < squares) next.fetch(packed, scales, first_group(square), groups);
 
   if constexpr (kWrites) {
     for (u32 i = threadIdx.x; i < columns; i += blockDim.x) {
       u32 largest = 0;
-#pragma unroll 8
-      for (u32 part = 0; part < gridDim.y; ++part) largest = max(largest, maxima[part * k + first_column + i]);
+#pragma unroll 1
+      for (u32 first = 0; first < gridDim.y; first += 16) {
+#pragma unroll
+        for (u32 part = 0; part < 16; ++part) {  // all in flight together
+          largest = max(largest, maxima[min(first + part, gridDim.y - 1) * k + first_column + i]);
+        }
+      }
       const f32 scale = stored_scale(largest);
       if (blockIdx.y == 0) column_scales[first_column + i] = scale;
       of_strip[i] = __float_as_uint(factor_for(scale));
@@ -186,18 +221,18 @@ DEVICE void rotate_4bit_columns(const u8* packed, const Scales& scales, const Ar
   u32 largest[8] = {};
 #pragma unroll 1
   for (; square < squares; square += step) {
-    prefetch(square + step);
-    const Square values(packed, scales, offset, first_row(square) * groups + across, groups);
+    const Square values(next, scales, offset);
+    if (square + step < squares) next.fetch(packed, scales, first_group(square + step), groups);
     i8* to = codes + i64(first_column + own_columns) * pitch + first_row(square) + lane % 4 * kPiece;
+    Rotated rotated[2];
 #pragma unroll
     for (int column = 0; column < 8; ++column, to += pitch) {
-      Piece piece;
-      values.decode(table, column, piece);
+      if (column % 2 == 0) values.rotate(table, column / 2, rotated);
+      const Rotated& own = rotated[column % 2];
       if constexpr (kWrites) {
-        *reinterpret_cast<uint4*>(to) =
-            rotation.codes(piece, __uint_as_float(of_strip[own_columns + column]) * values.top);
+        *reinterpret_cast<uint4*>(to) = own.codes(__uint_as_float(of_strip[own_columns + column]) * values.unit);
       } else {
-        largest[column] = max(largest[column], magnitude_bits(__uint_as_float(rotation.largest(piece)) * values.top));
+        largest[column] = max(largest[column], __float_as_uint(own.largest() * values.unit));
       }
     }
   }

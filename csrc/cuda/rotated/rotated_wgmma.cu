@@ -16,7 +16,7 @@ namespace bnb {
 using table::Bias, table::RotatedProduct;
 
 constexpr int kRowBytes = 128, kWarpTokens = 16, kConsumerWarps = kTileTokens / kWarpTokens;
-// A warp stores its results in boxes of kWarpTokens by kBoxColumns, from two buffers in turn.
+// A warp stores its results from a buffer of two boxes, each of kWarpTokens by kBoxColumns.
 constexpr int kBoxColumns = kRowBytes / 2, kBoxBytes = kWarpTokens * kRowBytes;
 static_assert(kTileTokens == 128 && kThreads == (kConsumerWarps + 4) * kWarp);
 
@@ -91,7 +91,8 @@ struct Tiles : RotatedProduct {
       ring.wait_until_full();
       begin_products();
 #pragma unroll
-      for (int byte = 0; byte < kRowBytes; byte += 32) wgmma_32_bytes(sums, own_tokens(ring, byte), rows(ring, byte));
+      for (int byte = 0; byte < kRowBytes; byte += 32)
+        wgmma_32_bytes<i8>(sums, own_tokens(ring, byte), rows(ring, byte));
       commit_products();
       wait_for_products<1>();
       release_if(column > 0, in_use);
@@ -108,7 +109,7 @@ struct Tiles : RotatedProduct {
     for (i32 byte = 0; byte < bytes; byte += 32) {
       ring.wait_until_full();
       begin_products();
-      wgmma_16_values<T>(values, own_tokens(ring, byte % kRowBytes), rows(ring, byte % kRowBytes));
+      wgmma_32_bytes<T>(values, own_tokens(ring, byte % kRowBytes), rows(ring, byte % kRowBytes));
       commit_products();
       wait_for_sums(values);
       const bool ends_stage = (byte + 32) % kRowBytes == 0 || byte + 32 >= bytes;
@@ -117,37 +118,44 @@ struct Tiles : RotatedProduct {
     }
   }
 
-  // Until a warp's buffers may be written again, all but the last `kPending` of them.
-  template <int kPending>
-  DEVICE static void reclaim_buffers() {
-    if (threadIdx.x % kWarp == 0) wait_for_stored_boxes<kPending>();
+  // Waits until a warp's buffer may be written again.
+  DEVICE static void reclaim_buffer() {
+    if (threadIdx.x % kWarp == 0) wait_for_stored_boxes();
     __syncwarp();
   }
 
-  DEVICE void store(const f32 (&values)[kRowTiles][4], const TensorMap& out, u32 buffers, i32 token, i32 row) const {
+  DEVICE void store(const f32 (&values)[kRowTiles][4], const TensorMap& out, u32 buffer, i32 token, i32 row) const {
     const u32 lane = threadIdx.x % kWarp;
+    // Where boxes do not divide the tile, the last one overlaps the one before it, and has nothing to add there.
+    constexpr int kBoxes = (kWidth + kBoxColumns - 1) / kBoxColumns;
+    const auto start = [](int box) { return min(box * kBoxColumns, kWidth - kBoxColumns); };
 #pragma unroll
-    for (int box = 0; box < kWidth / kBoxColumns; ++box) {
-      const u32 buffer = buffers + box % 2 * kBoxBytes;
-      reclaim_buffers<1>();
+    for (int first = 0; first < kBoxes; first += 2) {
+      const int count = min(2, kBoxes - first);
+      u32 pairs[8][4];
 #pragma unroll
-      for (int chunk = 0; chunk < 8; chunk += 2) {
-        u32 pairs[4];
+      for (int i = 0; i < 16 * count; ++i) {
+        const int box = first + i / 16, column = start(box) + i % 16 / 2 * 8;
+        const f32* two = values[column / 8] + i % 2 * 2;
+        pairs[i / 4][i % 4] = adds && column < box * kBoxColumns ? 0 : narrow_pair<T>(two[0], two[1]);
+      }
+      reclaim_buffer();
 #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const f32* two = values[8 * box + chunk + i / 2] + i % 2 * 2;
-          pairs[i] = narrow_pair<T>(two[0], two[1]);
-        }
-        store_matrices(buffer + lane % 16 * kRowBytes + (chunk + lane / 16 ^ lane % 8) * 16, pairs);
+      for (int i = 0; i < 4 * count; ++i) {
+        const u32 chunk = i % 4 * 2 + lane / 16;
+        store_matrices(buffer + i / 4 * kBoxBytes + lane % 16 * kRowBytes + (chunk ^ lane % 8) * 16, pairs[i]);
       }
       publish_stores();
       __syncwarp();
-      if (lane == 0) store_box(adds, out, token, row + box * kBoxColumns, buffer);
+      if (lane == 0) {
+#pragma unroll
+        for (int i = 0; i < count; ++i) store_box(adds, out, token, row + start(first + i), buffer + i * kBoxBytes);
+      }
     }
   }
 
   // Each warp holds kWarpTokens tokens of every tile, and stores them without waiting for any other.
-  DEVICE void consume(const TensorMap& out, Stages ring, u32 buffers) const {
+  DEVICE void consume(const TensorMap& out, Stages ring, u32 buffer) const {
     constexpr int kOwnRows = kWidth / kWarp;
     const u32 lane = threadIdx.x % kWarp;
     for_each_tile([&](i32 token, i32 row) {
@@ -167,17 +175,17 @@ struct Tiles : RotatedProduct {
       i32 sums[kRowTiles][4] = {};
       multiply_codes(sums, ring);
 
-      reclaim_buffers<0>();
+      reclaim_buffer();
 #pragma unroll
       for (int i = 0; i < kOwnRows; ++i) {
-        store_shared(buffers + 8 * (kWarp * i + lane),
+        store_shared(buffer + 8 * (kWarp * i + lane),
                      make_float2(of_rows[i] * (1.f / 127), decode_bias<T>(bias, biases[i])));
       }
       __syncwarp();
       f32 values[kRowTiles][4];
 #pragma unroll
       for (int r = 0; r < kRowTiles; ++r) {
-        const uint4 both = load_shared_vector(buffers + 8 * (8 * r + lane % 4 * 2));
+        const uint4 both = load_shared_vector(buffer + 8 * (8 * r + lane % 4 * 2));
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const f32 factor = __uint_as_float(i % 2 ? both.z : both.x), term = __uint_as_float(i % 2 ? both.w : both.y);
@@ -185,14 +193,14 @@ struct Tiles : RotatedProduct {
         }
       }
       add_low_rank(values, ring);
-      store(values, out, buffers, token, row);
+      store(values, out, buffer, token, row);
     });
-    reclaim_buffers<0>();
+    reclaim_buffer();
   }
 };
 
 // Launch   kThreads threads, in clusters of `cluster` CTAs (1 or 2) that are all resident at once;
-//          shared memory for kRingBytes of stages, two buffers for each warp, and then the ring's barriers.
+//          shared memory for kRingBytes of stages, a buffer for each warp, and then the ring's barriers.
 // Needs    0 < k < 2^17.
 template <typename T, int kWidth>
 DEVICE void rotated_wgmma(const TensorMap& codes, const TensorMap& weight, const TensorMap& left,

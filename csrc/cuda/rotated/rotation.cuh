@@ -15,24 +15,35 @@ constexpr int kPiece = 16;
 // A lane's values as 16-bit pairs.
 using Piece = u32[kPiece / 2];
 
-// T is f16 or bf16. Results are sqrt(kGroup) times too large, until `stored_scale`. Whole warps must call the methods.
+// The sign bits of the two entries of the matrix that this lane gives to an mma, up to `signed_for`.
+DEVICE u32 own_signs() {
+  const u32 piece = threadIdx.x % 4, column = threadIdx.x % kWarp / 4;
+  const u32 negative = (__popc(piece & column / 2) ^ (piece == 3)) & 1;
+  return negative << 15 | (negative ^ column & 1) << 31;
+}
+
+// Negates `entries` as the matrix does between a piece's values from 4 * `quarter` on and its results from 4 * `word`
+// on.
+DEVICE u32 signed_for(u32 entries, int quarter, int word) {
+  const int both = quarter & word;
+  return (both ^ both >> 1 ^ (quarter == 3)) & 1 ? entries ^ 0x80008000u : entries;
+}
+
+// Has float32 sums, for values of any size. T is f16 or bf16. Results are sqrt(kGroup) times too large, until
+// `stored_scale`. Whole warps must call the methods.
 template <typename T>
 struct Rotation {
-  u32 ones;  // this lane's two entries of the matrix, up to a sign that all lanes share
-
-  DEVICE Rotation() {
-    const u32 piece = threadIdx.x % 4, column = threadIdx.x % kWarp / 4;
-    const u32 negative = (__popc(piece & column / 2) ^ (piece == 3)) & 1;
-    ones = (kSame<T, f16> ? 0x3c003c00u : 0x3f803f80u) | negative << 15 | (negative ^ column & 1) << 31;
-  }
+  const u32 ones = (kSame<T, f16> ? 0x3c003c00u : 0x3f803f80u) | own_signs();
 
   // Results 4 * word to 4 * word + 3 are sums[0] + sums[2], sums[1] + sums[3], and then the two differences.
   DEVICE void halves(const Piece& piece, int word, f32 (&sums)[4]) const {
-    const auto entries = [&](bool negative) { return negative ? ones ^ 0x80008000u : ones; };
-    const bool odd = word & 1, upper = word & 2;
     sums[0] = sums[1] = sums[2] = sums[3] = 0;
-    mma_16x8x16<T>(sums, {piece[0], piece[1], piece[2], piece[3]}, entries(false), entries(odd));
-    mma_16x8x16<T>(sums, {piece[4], piece[5], piece[6], piece[7]}, entries(upper), entries(odd == upper));
+#pragma unroll
+    for (int quarter = 0; quarter < 4; quarter += 2) {
+      const u32* four = piece + 2 * quarter;
+      mma_16x8x16<T>(sums, {four[0], four[1], four[2], four[3]}, signed_for(ones, quarter, word),
+                     signed_for(ones, quarter + 1, word));
+    }
   }
 
   // The `magnitude_bits` of this lane's largest result.

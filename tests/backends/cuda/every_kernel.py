@@ -181,7 +181,7 @@ def int8_products(backend, device):
 def rotated_products(backend, device):
     if "rotated" not in backend.gpu.families:
         return
-    for dtype, (n, k, rank) in itertools.product(FLOATS, [(64, 64, 1), (448, 320, 70), (192, 1088, 8)]):
+    for dtype, (n, k, rank) in itertools.product(FLOATS, [(64, 64, 1), (448, 384, 70), (256, 1088, 8)]):
         # With so few multiprocessors, each takes several tiles, and wide ones too.
         route, weight = backend.limited(multiprocessors=2), packed_weight(device, (n, k), nested=n > 64)
         for transposed, (outputs, width) in enumerate([(n, k), (k, n)]):

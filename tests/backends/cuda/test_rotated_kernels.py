@@ -37,6 +37,8 @@ def operand(rows, k):
         pytest.param(513, 64, 128, 0, id="one-stage"),
         pytest.param(2049 + 256, 1088, 1280, 16, id="two-bands"),
         pytest.param(1100, 8256, 384, 72, id="two-stages-of-rank"),
+        pytest.param(768, 192 * 2, 256, 16, id="tiles-of-192"),
+        pytest.param(700, 224 * 4, 256, 16, id="tiles-of-224"),
         pytest.param(700, 512, 65536, 5, id="longest-sum"),
     ],
 )

@@ -32,6 +32,7 @@ _WEIGHTS = {
     _ops.lora_gemm_4bit_transposed.default: (3,),
     _ops.gemm_4bit.default: (1, 3, 7, 8, 9),
     _ops.gemm_4bit_transposed.default: (1, 7, 8, 9, 10),
+    _ops.gemm_4bit_int8.default: (1, 7, 8, 9, 10),
 }
 _lock = threading.Lock()
 # The graphs that exist on each device, with the stream that captured them.

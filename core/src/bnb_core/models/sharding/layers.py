@@ -89,7 +89,9 @@ class ParallelLinear4bit(_Parallel, Linear4bit):
         dtype = self.compute_dtype or x.dtype
         if dtype is torch.float32:
             dtype = autocast_dtype(x) or dtype
-        return self.share.linear(x, lambda part: matmul4(part.to(dtype), self._part()[0]).to(x.dtype), self.bias)
+        return self.share.linear(
+            x, lambda part: matmul4(part.to(dtype), self._part()[0], int8=self.int8).to(x.dtype), self.bias
+        )
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, {('rows', 'columns')[self.share.dim]} over {self.share.mesh.size()} ranks"

@@ -35,10 +35,13 @@ def bind_weight(gpu: Gpu, n: int, k: int, quant_type: str, transposed: bool) -> 
 
 
 def _bind_rows(gpu: Gpu, n: int, k: int, codebook: bytes) -> _Rotate:
-    grid = min(ceil_div(n, _WARPS), table.ROW_CTAS * gpu.multiprocessors), 1, 1
+    team = 32 * ceil_div(k, 32 * table.VALUES_HELD)
+    teams = max(1, table.WEIGHT_THREADS // team)
+    resident = table.ROW_THREADS // (teams * team) * gpu.multiprocessors
     write = gpu.kernel("rotate_4bit_rows").bind(
-        grid, table.WEIGHT_THREADS, 0, gpu.has_dependent_launch,
+        (min(ceil_div(n, teams), resident), 1, 1), teams * team, 0, gpu.has_dependent_launch,
         packed=..., scales=..., codes=..., row_scales=..., codebook=codebook, n=n, k=k, pitch=pitch_for(k),
+        teams=teams,
     )  # fmt: skip
     return lambda packed, scales, codes, row_scales: write(packed, scales, codes, row_scales.data_ptr())
 

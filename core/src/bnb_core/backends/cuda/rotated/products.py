@@ -26,6 +26,8 @@ _pack_weight = WEIGHT.packer("codes", "scales", "bias")
 _map = lru_cache(LENGTHS_KEPT)(MatrixMap)
 # The tiles in progress together span about this many tokens.
 _BAND = 2048
+# A round of tiles takes as long as if they were this much wider.
+_OVERHEAD = 64
 
 
 def _width(gpu: Gpu, dtype: torch.dtype, m: int, n: int) -> int | None:
@@ -33,9 +35,7 @@ def _width(gpu: Gpu, dtype: torch.dtype, m: int, n: int) -> int | None:
     if dtype is torch.float32 or "rotated_wgmma" not in gpu.families:
         return None
     down, clusters = ceil_div(m, 2 * table.TILE), gpu.multiprocessors // 2
-    narrow, wide = (ceil_div(down * ceil_div(n, width), clusters) for width in table.WIDTHS)
-    # A round of narrow tiles takes a little more than half as long as one of wide tiles.
-    return table.WIDTHS[0.6 * narrow >= wide]
+    return min(table.WIDTHS, key=lambda width: ceil_div(down * ceil_div(n, width), clusters) * (width + _OVERHEAD))
 
 
 def kernel_for(gpu: Gpu, dtype: torch.dtype, m: int, n: int, k: int) -> str:

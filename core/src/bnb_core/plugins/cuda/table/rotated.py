@@ -5,16 +5,15 @@ from .spec import FLOATS, HALVES, Family, Struct, variants
 
 # As in `formats.rotation`.
 GROUP, LEAST_SCALE_EXPONENT = 64, -80
-INPUT_THREADS = 1024
-# A thread of `rotate_input` holds this many values.
-VALUES_HELD = 64
-# The weights' kernels fit this many CTAs on a multiprocessor of Hopper.
-WEIGHT_THREADS, ROW_CTAS, COLUMN_CTAS = 256, 4, 3
+# The kernels that hold whole rows have this many values in each thread, and registers for so many threads.
+VALUES_HELD, ROW_THREADS = 64, 1024
+# `rotate_4bit_columns` fits this many CTAs on a multiprocessor of Hopper.
+WEIGHT_THREADS, COLUMN_CTAS = 256, 2
 # The columns that a CTA of `rotate_4bit_columns` takes.
 STRIP = 4 * GROUP
 
 # A tile of `rotated_wgmma` has this many tokens, and one of these widths. A warp holds WARP_TOKENS of them.
-TILE, WIDTHS, WARP_TOKENS = 128, (128, 256), 16
+TILE, WIDTHS, WARP_TOKENS = 128, (128, 192, 224, 256), 16
 WGMMA_THREADS = 384
 _RING_BYTES = 192 << 10
 # After the ring of stages come two buffers of 128 bytes for each token, and then the ring's barriers.
@@ -34,14 +33,13 @@ FAMILIES = (
         variants(
             "rotate_input",
             "const {T}* x, i8* codes, f32* scales, i32 k, i32 pitch",
-            max_threads=INPUT_THREADS,
+            max_threads=ROW_THREADS,
             T=FLOATS,
         )
         + variants(
             "rotate_4bit_rows",
-            f"{_WEIGHT}, i8* codes, f32* row_scales, i32 n, i32 k, i32 pitch",
-            max_threads=WEIGHT_THREADS,
-            min_blocks=ROW_CTAS,
+            f"{_WEIGHT}, i8* codes, f32* row_scales, i32 n, i32 k, i32 pitch, u32 teams",
+            max_threads=ROW_THREADS,
             structs=(SCALES,),
         )
         + variants(
