@@ -8,11 +8,13 @@
 //          packed     a map of u8[experts * n, k / 2], whose box is a stage of one CTA (large_operands.cuh)
 //          out        T[m, outputs], 8-byte aligned
 //          handovers  room for a `Handover` of every multiplying warp, if tiles are shared
+//          term       is added to the result (low_rank.cuh)
 // Launch   a grid along x, with a `Schedule`. Allows programmatic dependent launch.
 // Needs    k and the block size are multiples of 64, and n of 8; experts * n * k < 2^37. Experts share no tiles.
 // Ensures  with `adds`, which needs kTransposed, what `out` holds is added before the one rounding.
 //          Sums run in a fixed order, so results repeat bit for bit.
 #include "matmul4/large_operands.cuh"
+#include "matmul4/low_rank.cuh"
 #include "ptx/cluster.cuh"
 #include "ptx/wgmma.cuh"
 
@@ -28,6 +30,7 @@ struct Large {
 
   const Product<T>& p;
   const Schedule& s;
+  const LowRank& term;
   const u32 warp = uniform(threadIdx.x / kWarp), lane = threadIdx.x % kWarp;
   const int outputs = kTransposed ? p.k : p.n;
 
@@ -268,7 +271,9 @@ struct Large {
           if constexpr (kTransposed) {
             if (s.adds) add_out(operand, piece, gain, sums);
           }
-          store(operand, piece, __fdividef(1.f, gain), sums);
+          const f32 undo_gain = __fdividef(1.f, gain);
+          if (term.rank > 0) add_low_rank<T>(term, operand, piece, outputs, undo_gain, sums);
+          store(operand, piece, term.rank > 0 ? 1.f : undo_gain, sums);
         }
       }
       has_piece = walk.next(p, piece);
@@ -279,9 +284,10 @@ struct Large {
 
 template <typename T, int kTransposed, int kTokens, int kTiles, int kGroups>
 DEVICE void matmul4_large(const TensorMap& x, const TensorMap& packed, const Product<T>& p,
-                          const Array<f32, 16>& codebook, f32 gain, u8* handovers, const Schedule& s) {
+                          const Array<f32, 16>& codebook, f32 gain, u8* handovers, const Schedule& s,
+                          const LowRank& term) {
   using Kernel = Large<T, kTransposed, kTokens, kTiles, kGroups>;
-  const Kernel kernel{p, s};
+  const Kernel kernel{p, s, term};
   if (threadIdx.x < s.slots) {
     const typename Kernel::Cursor cursor{threadIdx.x};
     init_barrier(cursor.full(), kTransposed ? 1 + kWarp : 1);

@@ -114,6 +114,9 @@ def large_products(backend, device):
         multiply(sharing, device, torch.bfloat16, m, n, k, transposed=transposed)
         whole = backend.with_plan(LargePlan(shape, False, "none"))
         multiply(whole, device, torch.float16, m, 72, 192, nested=False, starts=starts, transposed=transposed)
+        width, outputs = (72, 192) if transposed else (192, 72)
+        x, left, right = (noise(device, torch.float16, *size) for size in ((m, width), (m, 20), (outputs, 20)))
+        assert whole.adapted_4bit(x, packed_weight(device, (72, 192)), None, left, right, transposed) is not None
         if transposed:
             x, total = (noise(device, torch.float16, m, width) for width in (72, 192))
             whole.add_transposed_4bit(x, packed_weight(device, (72, 192)), total)

@@ -67,7 +67,8 @@ def test_changing_sizes_need_few_graphs(device, compiler):
     plain, fast = map(checkpointed, pair(adapted("llama", device), compiler))
     for length in 12, 9, 17, 30, 8, 23:
         assert_same_step(plain, fast, batch("llama", device, length=length), tolerance=2e-3)
-    assert graphs(fast) == 2
+    # On a GPU, lengths that are multiples of 8 may get a graph of their own.
+    assert 2 <= graphs(fast) <= (3 if device == "cuda" else 2)
     assert obstacles(fast) == {}
 
 

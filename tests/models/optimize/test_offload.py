@@ -54,3 +54,16 @@ def test_a_loss_that_is_kept_holds_no_input(models):
     loss = loss_of(models[1], inputs)
     loss.backward()
     assert torch.cuda.memory_allocated() - before < 3 * 512 * 64 * 64 * 4  # the embeddings, and their gradient
+
+
+def test_without_pinned_memory_the_inputs_stay(models, monkeypatch):
+    def empty(*args, pin_memory=False, real=torch.empty, **kwargs):
+        if pin_memory:
+            raise RuntimeError("CUDA error: out of memory")
+        return real(*args, **kwargs)
+
+    inputs = batch("llama", "cuda")
+    step(models[1], inputs)
+    monkeypatch.setattr(torch, "empty", empty)
+    assert_same_step(*models, inputs)
+    assert "no more pinned memory" in bnb_core.explain(models[1])

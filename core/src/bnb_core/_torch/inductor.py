@@ -16,6 +16,8 @@ Boxed = Callable[[list[Any]], Sequence[Any]]
 # Reads a graph of operators, and whether it is a backward. Returns what wraps its compiled form, if anything does.
 Wrapping = Callable[[fx.Graph, bool], Callable[[Boxed], Boxed] | None]
 
+# Weighing whether to pad a product ties a graph to a range of lengths, and ours are not Inductor's to pad.
+_SETTINGS = {"fallback_random": True, "shape_padding": False}
 _UNREPEATABLE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -36,7 +38,7 @@ def compile_by_inductor(traced: fx.GraphModule, inputs: list[Any], wrapping: Wra
         return compiled
 
     with avoiding_cudnn(attends_over_any_length(traced)):
-        return compile_fx(traced, inputs, inner, {"fallback_random": True})
+        return compile_fx(traced, inputs, inner, _SETTINGS)
 
 
 def attends_over_any_length(traced: fx.GraphModule) -> bool:

@@ -101,6 +101,15 @@ class Backend:
             return functools.partial(composed.transposed_product, self)
         return four_bit.product
 
+    def adapted_4bit(
+        self, x: Tensor, weight: Weight4, bias: Tensor | None, left: Tensor, right: Tensor, transposed: bool = False
+    ) -> Tensor | None:
+        """x·Wᵀ + bias, or x·W if `transposed`, plus left·rightᵀ. None unless one kernel can do all of that.
+
+        `left` has a row for each row of `x`, and `right` one for each output. Both may have any strides.
+        """
+        return None
+
     def add_transposed_4bit(self, x: Tensor, weight: Weight4, total: Tensor) -> None:
         """Add x·W to `total`, with one rounding. Both are matrices of one dtype, and `x` may have any strides."""
         dense = x.new_empty(weight.shape)

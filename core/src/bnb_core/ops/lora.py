@@ -19,7 +19,7 @@ from ..formats.four_bit_types import FOUR_BIT_TYPES
 from ..formats.scales import Scales
 from ..formats.weight4 import Weight4
 from . import lora_int8
-from .checks import check_weight_memory
+from .checks import check_memory, check_weight_memory
 from .gradients import bias_gradient
 from .library import needs_dispatcher
 from .matmul4 import matmul4
@@ -28,6 +28,8 @@ from .matmul4_checks import checked_operands
 _TYPES = tuple(FOUR_BIT_TYPES)
 # Operators take each weight as this many tensors and this many numbers.
 _TENSORS, _NUMBERS = 5, 6
+# With fewer rows, no backend has one kernel for a layer and its adapter, and asking would only take time.
+_FEWEST_ROWS = 96
 
 # A layer in values that torch.compile can put in a graph: what `flat_weight` returns, the bias, and for each adapter
 # its A, its B and its scaling.
@@ -147,8 +149,11 @@ def _products(
         if int8 and lora_int8.serves(hidden, weights):
             return lora_int8.products(x, hidden, ups, biases, weights)
         for weight, up, bias in zip(weights, ups, biases, strict=True):
-            y, (n, rank) = matmul4(x, weight, bias, int8=int8), up.shape
-            y.view(len(hidden), n).addmm_(hidden.narrow(1, start, rank), up.T)
+            n, rank = up.shape
+            part = hidden.narrow(1, start, rank)
+            if (y := _in_one_kernel(x, weight, bias, part, up)) is None:
+                y = matmul4(x, weight, bias, int8=int8)
+                y.view(len(hidden), n).addmm_(part, up.T)
             ys.append(y)
             start += rank
     return ys
@@ -164,12 +169,28 @@ def _transposed_sum(
             return lora_int8.transposed_sum(grads, of_hidden, down, weights)
         if down is None:
             total = matmul4(*pairs.pop(), None, True)
+        elif (joined := _in_one_kernel(*pairs[0], None, of_hidden, down.T, True)) is not None:
+            total, pairs = joined, pairs[1:]
         else:  # autocast leaves a product alone if it has `out`
             total = torch.mm(of_hidden, down, out=down.new_empty(len(of_hidden), down.shape[1]))
         for grad, weight in pairs:
             check_weight_memory(weight)
             backend.add_transposed_4bit(grad, checked_operands(grad, weight, None, True, None)[0], total)
     return total
+
+
+def _in_one_kernel(
+    x: Tensor, weight: Weight4, bias: Tensor | None, left: Tensor, right: Tensor, transposed: bool = False
+) -> Tensor | None:
+    if len(left) < _FEWEST_ROWS or needs_dispatcher(x):
+        return None
+    backend = backend_on(x.device)
+    if bias is not None and bias.dtype not in backend.bias_dtypes:
+        return None
+    check_weight_memory(weight)
+    check_memory("bias", bias)
+    weight, bias = checked_operands(x, weight, bias, transposed, None)
+    return backend.adapted_4bit(x, weight, bias, left, right, transposed)
 
 
 def _fake_products(x: Tensor, hidden: Tensor, ups: list[Tensor], *rest: Any) -> list[Tensor]:

@@ -20,6 +20,7 @@ from .matmul4 import tuned
 from .matmul4.joined import JoinedLauncher
 from .matmul4.large_plan import LargePlan
 from .matmul4.launch import Forced, Matmul4Launcher
+from .matmul4.low_rank import LowRankLauncher
 from .matmul4.plan import Plan
 from .matmul4.transposed import TransposedLauncher
 from .matmul4.transposed_plan import TransposedPlan
@@ -75,6 +76,7 @@ class CudaBackend(DriverOnly):
         self.transposed = TransposedLauncher(gpu, forced)
         self.matmul4 = Matmul4Launcher(gpu, forced, tuning)
         self.joined = JoinedLauncher(gpu)
+        self.low_rank = LowRankLauncher(self.matmul4, self.transposed)
         self.int8 = Int8Launcher(gpu)
         self.rotated = RotatedLauncher(gpu)
         if "rotated_wgmma" in gpu.families:  # Hopper multiplies much faster than it reads
@@ -158,6 +160,11 @@ class CudaBackend(DriverOnly):
     ) -> Product:
         inherited = super().prepare_matmul4(x, weight, transposed=transposed, starts=starts, epilogue=epilogue)
         return (self.transposed if transposed else self.matmul4).prepare(x.dtype, weight, epilogue, inherited)
+
+    def adapted_4bit(
+        self, x: Tensor, weight: Weight4, bias: Tensor | None, left: Tensor, right: Tensor, transposed: bool = False
+    ) -> Tensor | None:
+        return self.low_rank.multiply(x, weight, bias, left, right, transposed)
 
     def add_transposed_4bit(self, x: Tensor, weight: Weight4, total: Tensor) -> None:
         if not self.transposed.add(x, weight, total):

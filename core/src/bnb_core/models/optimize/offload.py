@@ -28,13 +28,13 @@ def _stream_of(device: torch.device) -> torch.cuda.Stream:
 
 
 class _Parked:
-    """Copies a tensor to the host, once the GPU has reached `ready`."""
+    """Copies a tensor to `host`, once the GPU has reached `ready`."""
 
     _fetched: Tensor | None = None
 
-    def __init__(self, tensor: Tensor, ready: torch.cuda.Event) -> None:
+    def __init__(self, tensor: Tensor, host: Tensor, ready: torch.cuda.Event) -> None:
         self._own, self._side = torch.cuda.current_stream(tensor.device), _stream_of(tensor.device)
-        self._host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+        self._host = host
         self._side.wait_event(ready)
         with torch.cuda.stream(self._side):
             self._host.copy_(tensor.detach(), non_blocking=True)
@@ -68,12 +68,12 @@ class Offloader:
         self._weights = sum(
             each.in_features * each.out_features for each in block.modules() if isinstance(each, nn.Linear)
         )
-        self.count = 0
+        self.count, self.has_failed = 0, False
 
     def call(self, run: Callable[[], Any], given: list[Any]) -> Any:
         """`run` calls a compiled and checkpointed block, with the arguments `given`."""
         inputs = [each for each in given if self._is_worth_it(each)]
-        if not inputs or torch.cuda.is_current_stream_capturing():
+        if not inputs or self.has_failed or torch.cuda.is_current_stream_capturing():
             return run()
         ready = torch.cuda.current_stream(inputs[0].device).record_event()
         result = run()
@@ -98,7 +98,12 @@ class Offloader:
     def _park(self, earlier: Any, leaving: set[int], node: Any, ready: torch.cuda.Event) -> None:
         for place, tensor in enumerate(earlier.saved_tensors):
             if type(tensor) is Tensor and tensor.data_ptr() in leaving and tensor.is_contiguous():
-                parked = _Parked(tensor, ready)
+                try:
+                    host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+                except RuntimeError:  # WSL, for one, pins little
+                    self.has_failed = True
+                    return
+                parked = _Parked(tensor, host, ready)
                 keep_elsewhere(earlier, place, parked.fetch)
                 node.register_prehook(_weakly(parked.prefetch))
                 self.count += 1

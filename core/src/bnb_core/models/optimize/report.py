@@ -55,6 +55,8 @@ def _block(name: str, block: nn.Module) -> Part:
         gain += f"; no CUDA graph, since {family.replays.obstacle}"
     if family.offloader and family.offloader.count:
         gain += f"; {family.offloader.count} inputs waited in the host's memory"
+    if family.offloader and family.offloader.has_failed:
+        gain += "; inputs now stay on the GPU, since the host has no more pinned memory"
     if family.failure and family.graphs:
         return _part(name, subject, "", f"{gain}, but for new kinds of call", family.failure)
     return _part(name, subject, gain, "not compiled", family.obstacle(block) or family.failure or family.last_obstacle)

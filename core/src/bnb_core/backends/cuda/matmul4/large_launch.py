@@ -1,12 +1,13 @@
 """Binds a launch of the 4-bit product of many tokens."""
 
 from collections.abc import Callable
+from types import EllipsisType
 
 import torch
 from torch import Tensor
 
 from ....plugins.cuda.table.matmul4 import DEAL
-from ....plugins.cuda.table.matmul4_large import FLAG_BYTES, RING_OFFSET, SCHEDULE, STAGE
+from ....plugins.cuda.table.matmul4_large import FLAG_BYTES, LOW_RANK, RING_OFFSET, SCHEDULE, STAGE
 from ..codec import CODEBOOKS
 from ..runtime.gpu import TYPE_NAMES, Gpu
 from ..runtime.launcher import allocator
@@ -17,11 +18,12 @@ from .plan import Limits, Problem
 
 # Tiles that run at the same time come from a band of this many tiles of tokens.
 _BAND = 8
+_NO_TERM = bytes(LOW_RANK.size)
 
 
 def bind(
     gpu: Gpu, limits: Limits, plan: LargePlan, problem: Problem, dtype: torch.dtype, quant_type: str,
-    new_result: Callable[[Tensor], Tensor], adds: bool = False,
+    new_result: Callable[[Tensor], Tensor], adds: bool = False, term: bytes | EllipsisType = _NO_TERM,
 ) -> Launch:  # fmt: skip
     """If it `adds`, which only a transposed one can, the product is added to what its result holds."""
     (m, n, k, _, experts), shape = problem, plan.shape
@@ -57,6 +59,7 @@ def bind(
         codebook=CODEBOOKS[quant_type],
         gain=GAINS[quant_type],
         schedule=schedule,
+        term=term,
     )
     x_map = TensorMap(gpu.device, m, 2 * (n if shape.transposed else k), 2 * STAGE, shape.tokens >> plan.paired, 1)
     box = (shape.outputs // 2, STAGE) if shape.transposed else (STAGE // 2, shape.outputs)

@@ -61,6 +61,8 @@ SCHEDULE = Struct(
     Deal stages, i32 adds""",
     (DEAL,),
 )
+# low_rank.cuh describes it.
+LOW_RANK = Struct("LowRank", "const void* left, const void* right, i32 pitch, i32 rank")
 
 _PRODUCT = "*Product<{T}>, f32 codebook[16], f32 gain"
 
@@ -72,8 +74,8 @@ FAMILIES = (
             for shape in SHAPES
             for kernel in variants(
                 LARGE,
-                f"TensorMap x, TensorMap packed, {_PRODUCT}, u8* handovers, Schedule schedule",
-                structs=(PRODUCT, SCHEDULE),
+                f"TensorMap x, TensorMap packed, {_PRODUCT}, u8* handovers, Schedule schedule, LowRank term",
+                structs=(PRODUCT, SCHEDULE, LOW_RANK),
                 max_threads=shape.threads,
                 T=HALVES,
                 transposed=[shape.transposed],
