@@ -8,6 +8,7 @@ from torch import nn
 
 from . import adapters, generation, loss
 from .blocks import family_of, find_blocks
+from .forwards import installed
 
 
 class Part(NamedTuple):
@@ -34,6 +35,8 @@ def parts_of(model: nn.Module) -> Iterator[Part]:
             assert head is not None
             if not isinstance(module.loss_function, loss.CausalLoss):
                 yield _part(names[head], "loss", "", "as before", "it is not the loss of a causal language model")
+            elif not installed(module):  # trl's SFT trainer does so, for a loss of its own
+                yield _part(names[head], "loss", "", "as before", "something else has replaced the model's forward")
             elif module.loss_function.was_passed_over:
                 yield _part(names[head], "loss", "", "as before", "the model computes it in a way of its own")
             else:
