@@ -2,7 +2,7 @@
 
 The model is random, with the blocks of Llama 3 8B, rank 16 on all seven projections, checkpointing and AdamW8bit.
 Each variant has a process of its own, and `optimize` one for each job, since it compiles for the sizes it has seen.
-They load and warm up together, and are then timed in turns. All of them together need about 50 GB.
+They load and warm up together, and are then timed in turns. All of them together need about 60 GB.
 """
 
 import importlib
@@ -25,16 +25,13 @@ import harness
 from unsloth_job import OFFLINE, PROJECTIONS, save_model
 
 OPTIMIZED, UNSLOTH, UPSTREAM = "optimize", "unsloth", "peft on bitsandbytes"
-PREPARED, UNQUANTIZED = "optimize, float32 activations", "unsloth, 16-bit LoRA"
-INT8, UNGRAPHED, RESIDENT = "optimize, int8=True", "optimize, cuda_graphs=False", "optimize, offload=False"
-# The options of `optimize`.
-OURS = {OPTIMIZED: {}, PREPARED: {}, INT8: {"int8": True}, UNGRAPHED: {"cuda_graphs": False}}
-OURS[RESIDENT] = {"offload": False}
+INT8, PREPARED, UNQUANTIZED = "optimize, int8=True", "optimize, float32 activations", "unsloth, 16-bit LoRA"
+OURS = OPTIMIZED, INT8, PREPARED
 # Sequences and their length. With None, each step has another length between `LENGTHS`.
 JOBS = {"512": (1, 512), "2048": (1, 2048), "4 × 2048": (4, 2048), "varying": (2, None)}
 VARIANTS = {
     OPTIMIZED: [*JOBS], UNSLOTH: [*JOBS], UPSTREAM: [*JOBS], INT8: ["2048", "4 × 2048"],
-    UNQUANTIZED: ["2048", "4 × 2048"], PREPARED: ["2048"], UNGRAPHED: ["512"], RESIDENT: ["4 × 2048"],
+    UNQUANTIZED: ["2048", "4 × 2048"], PREPARED: ["2048"],
 }  # fmt: skip
 LENGTHS, WARM_UP_STEPS, STEPS_IN_A_TURN = (128, 1024), 4, 3
 
@@ -74,7 +71,7 @@ class Trainer:
         if variant in OURS:
             import bnb_core
 
-            bnb_core.optimize(model, **OURS[variant])
+            bnb_core.optimize(model, int8=variant == INT8)
         return model
 
     def step(self, job):
@@ -148,10 +145,21 @@ def profile(job):
     )
 
 
+def take_turns(workers, job, seconds):
+    times, end = {each: [] for each in workers}, time.monotonic() + seconds
+    while time.monotonic() < end:
+        for each, worker in workers.items():
+            times[each].append(worker.submit(milliseconds, job).result())
+    return times
+
+
 def report(facts):
-    baseline = facts.get(UNSLOTH, next(iter(facts.values())))
+    def ratio(each, job):
+        theirs = facts.get(UNSLOTH, {}).get(job)
+        return f" ({theirs['time'] / each[job]['time']:.2f}×)" if theirs else ""
+
     columns = {
-        "Step, ms": lambda each, job: f"{each[job]['time']:.1f} ({baseline[job]['time'] / each[job]['time']:.2f}×)",
+        "Step, ms (speed over unsloth)": lambda each, job: f"{each[job]['time']:.1f}{ratio(each, job)}",
         "Peak allocated, MiB": lambda each, job: f"{each[job]['allocated'] / 2**20:.0f}",
         "Peak reserved, MiB": lambda each, job: f"{each[job]['reserved'] / 2**20:.0f}",
         "First step, s": lambda each, job: f"{each[job]['first']:.1f}",
@@ -181,12 +189,13 @@ def plot(facts, path):
 def main():
     parser = harness.parser(__doc__)
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=[*VARIANTS])
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=[*JOBS])
     parser.add_argument("--layers", type=int, default=8)
     parser.add_argument("--vocabulary", type=int, default=128256)
     parser.add_argument("--seconds", type=float, default=60, help="how long to go on taking turns")
     parser.add_argument("--wait-for", metavar="FILE", type=Path, help="after compiling, time once this file exists")
     parser.add_argument("--caches", metavar="DIR", help="keep compiled code there, which shortens later first steps")
-    parser.add_argument("--profile", nargs="*", choices=JOBS, default=[], help="profile the first variant's step")
+    parser.add_argument("--profile", action="store_true", help="print a profile of each step too")
     parser.add_argument("--plot", metavar="FILE", help="draw the speeds there")
     options = parser.parse_args()
     variants = [each for each in options.variants if each != UPSTREAM or options.upstream]
@@ -195,8 +204,8 @@ def main():
         place, context = stack.enter_context(tempfile.TemporaryDirectory()), multiprocessing.get_context("spawn")
         workers, started = {}, []
         for each in variants:
-            for job in VARIANTS[each]:
-                if each in OURS or job == VARIANTS[each][0]:
+            for index, job in enumerate(job for job in VARIANTS[each] if job in options.jobs):
+                if each in OURS or not index:
                     own = os.path.abspath(Path(options.caches or place, re.sub(r"\W+", "-", f"{each} {job}")))
                     worker = stack.enter_context(ProcessPoolExecutor(1, context))
                     started.append(worker.submit(start, each, place, upstream, own))
@@ -209,22 +218,23 @@ def main():
         warmed = {(each, job): worker.submit(warm_up, job) for (each, job), worker in workers.items()}
         for future in started:
             future.result()
-        facts = {each: {job: warmed[each, job].result() for job in VARIANTS[each]} for each in variants}
+        facts = {each: {} for each in variants}
+        for (each, job), future in warmed.items():
+            facts[each][job] = future.result()
+        print("All have warmed up.", file=sys.stderr)
         while options.wait_for and not options.wait_for.exists():
             time.sleep(0.1)
-        for job in JOBS:
-            times = {each: [] for each in variants if job in VARIANTS[each]}
-            end = time.monotonic() + options.seconds / len(JOBS)
-            while time.monotonic() < end:
-                for each, taken in times.items():
-                    taken.append(workers[each, job].submit(milliseconds, job).result())
-            for each, taken in times.items():
-                facts[each][job] |= {"time": statistics.median(taken), "turns": len(taken)}
-        print(json.dumps(facts), file=sys.stderr)
+        for job in options.jobs:
+            present = {each: workers[each, job] for each in variants if (each, job) in workers}
+            for each, taken in take_turns(present, job, options.seconds / len(options.jobs)).items():
+                facts[each][job] |= {"time": statistics.median(taken), "times": taken}
+                if options.profile:
+                    print(each, job, present[each].submit(profile, job).result(), sep="\n", flush=True)
+                if each in OURS:
+                    present[each].shutdown(wait=False)
+            print(json.dumps(facts), file=sys.stderr)
         print(f"{harness.card()}, {options.layers} blocks, {options.vocabulary} words. Times are medians.\n")
         report(facts)
-        for job in options.profile:
-            print(job, workers[variants[0], job].submit(profile, job).result(), sep="\n", flush=True)
     if options.plot:
         plot(facts, options.plot)
 

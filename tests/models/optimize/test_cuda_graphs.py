@@ -4,11 +4,22 @@ import copy
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM, LlamaConfig
 
 import bnb_core
 from bnb_core.models.optimize.blocks import family_of
 from bnb_core.models.optimize.cuda_graphs import PATIENCE
-from models.optimize.families import adapted, assert_same_step, batch, checkpointed, loss_of, obstacles, pair, step
+from models.optimize.families import (
+    adapt,
+    adapted,
+    assert_same_step,
+    batch,
+    checkpointed,
+    loss_of,
+    obstacles,
+    pair,
+    step,
+)
 
 pytestmark = [pytest.mark.torch_since("2.8"), pytest.mark.gpu, pytest.mark.usefixtures("gpu")]
 LAYERS, TOLERANCE = 3, 5e-2
@@ -115,6 +126,21 @@ def test_without_checkpoints_and_with_padding():
         inputs["attention_mask"] = (torch.arange(32, device="cuda") < torch.tensor([[32], [length]]).cuda()).long()
         assert_same_step(plain, fast, inputs, tolerance=TOLERANCE)
     assert obstacles(fast) == {}
+
+
+def test_a_wide_model_with_all_that_long_steps_use():
+    """The kernels for many rows, and inputs that wait in the host's memory between two CUDA graphs."""
+    config = LlamaConfig(
+        vocab_size=200, hidden_size=2048, intermediate_size=8192, num_attention_heads=16, num_key_value_heads=4,
+        num_hidden_layers=4,
+    )  # fmt: skip
+    with torch.device("cuda"):
+        model = bnb_core.quantize(AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16), progress=False)
+    plain, fast = map(checkpointed, pair(adapt(model, r=16), "inductor"))
+    for _ in range(PATIENCE + 3):
+        assert_same_step(plain, fast, fresh(1024), tolerance=TOLERANCE)
+    assert replayed(fast) == 3 * 2 * 4
+    assert "inputs waited in the host's memory" in bnb_core.explain(fast)
 
 
 def test_dropout_is_not_replayed():
