@@ -18,7 +18,8 @@ from torch import Tensor, fx, nn
 from ..._torch.inductor import Boxed, copy_all, is_repeatable
 from ...backends import backend_on
 
-# A call that takes and returns more than this keeps the GPU busy for longer than the host.
+# A call that takes and returns more than this keeps the GPU busy for longer than the host. With int8 products,
+# twice as much does.
 MOST_BYTES = 48 << 20
 # Sizes must last for this many calls of a block before they are captured.
 PATIENCE = 3
@@ -70,11 +71,20 @@ class Replays:
         results: Any = graph.output_node().args[0]
         passed = {at: inputs[node] for at, node in enumerate(results) if node in inputs}
 
+        places = {inputs[node] for node in weights if node in inputs}
+        most_bytes = MOST_BYTES * (2 if any(map(_may_round, graph.nodes)) else 1)
+
         def wrap(run: Boxed) -> Boxed:
-            self.made.append(Replayed(run, {inputs[node] for node in weights if node in inputs}, passed, is_backward))
+            self.made.append(Replayed(run, places, passed, is_backward, most_bytes))
             return self.made[-1]
 
         return wrap
+
+
+def _may_round(node: Any) -> bool:
+    if node.target in (_ops.lora_gemm_4bit.default, _ops.lora_gemm_4bit_transposed.default):
+        return bool(node.args[-1][-1])  # the last number of `flat_weight`
+    return node.target is _ops.gemm_4bit_int8.default
 
 
 class _Buffers:
@@ -118,7 +128,10 @@ class _Captures:
 class Replayed:
     """`weights` are places of inputs, and `passed` has the input's place for each result that is an input."""
 
-    def __init__(self, run: Boxed, weights: set[int], passed: dict[int, int], is_backward: bool) -> None:
+    def __init__(
+        self, run: Boxed, weights: set[int], passed: dict[int, int], is_backward: bool, most_bytes: int
+    ) -> None:
+        self._fits = functools.partial(_fits, most_bytes)
         self._run, self._weights, self._passed, self._is_backward = run, weights, passed, is_backward
         self._places: tuple[list[int], list[int], list[int]] | None = None
         self._last_sizes: object = None
@@ -148,7 +161,7 @@ class Replayed:
                 return self._replay(graph, captures, inputs)
             if self.captured < MOST_CAPTURES and backend.name == "cuda" and len(self._sightings) < MOST_CAPTURES:
                 self._sightings[addresses] += 1
-                if self._sightings[addresses] == PATIENCE and _fits([inputs[at] for at in copied], device):
+                if self._sightings[addresses] == PATIENCE and self._fits([inputs[at] for at in copied], device):
                     return self._run_and_capture(inputs, copied, key, addresses, device)
         return self._run(inputs)
 
@@ -171,7 +184,7 @@ class Replayed:
         new = [at for at, each in enumerate(results) if isinstance(each, Tensor) and at not in self._passed]
         # torch rebuilds a forward's views from their offsets, which a copy would not have.
         has_views = not self._is_backward and any(results[at].storage_offset() for at in new)
-        if has_views or not _fits([given[at] for at in copied] + [results[at] for at in new], device):
+        if has_views or not self._fits([given[at] for at in copied] + [results[at] for at in new], device):
             return results
         if key not in self._captures:  # these replace the graphs of other sizes
             self._captures = {key: _Captures(_Buffers(given, copied), _Buffers(results, new), results)}
@@ -187,11 +200,11 @@ def _is_plain_stream(device: torch.device) -> bool:
     return torch.cuda.current_stream(device) == torch.cuda.default_stream(device)
 
 
-def _fits(tensors: list[Tensor], device: torch.device) -> bool:
+def _fits(most_bytes: int, tensors: list[Tensor], device: torch.device) -> bool:
     """Whether they can be copied, and quickly. No element of an expanded tensor can be written alone."""
     expanded = any(n > 1 and not step for each in tensors for n, step in zip(each.shape, each.stride(), strict=True))
     elsewhere = any(each.device != device for each in tensors)
-    return not (expanded or elsewhere) and sum(each.nbytes for each in tensors) <= MOST_BYTES
+    return not (expanded or elsewhere) and sum(each.nbytes for each in tensors) <= most_bytes
 
 
 def _capture(work: Callable[[], None], device: torch.device) -> torch.cuda.CUDAGraph:
