@@ -12,7 +12,8 @@ import bnb_triton
 from backends.test_selection import _nothing_chosen as _nothing_chosen
 from bnb_core import __version__
 from bnb_core.__main__ import main
-from bnb_core.backends import Backend, backend_on
+from bnb_core._torch.devices import default_kind
+from bnb_core.backends import Backend, backend_on, pointers
 from bnb_core.cli.doctor import trial
 from bnb_core.cli.doctor.trials import Operands, trials
 from bnb_core.plugins import PluginError, PluginWarning
@@ -69,6 +70,15 @@ def test_it_stands_in_on_nvidia_with_the_warning_that_names_the_right_plugin(wor
     with pytest.warns(PluginWarning, match=r"uses the slower bnb-triton.*pip install .*cu128") as caught:
         backend = backend_on(GPU)
     assert (backend.name, backend.can_page, len(caught)) == ("triton", True, 1)
+
+
+def test_an_intel_gpu_is_the_default_device_and_owns_raw_pointers(rocm, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", None)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert (default_kind(), pointers._device_of(4096)) == ("cpu", CPU)
+    for name in "is_available", "is_initialized", "current_device":
+        monkeypatch.setattr(torch.xpu, name, lambda: 1)
+    assert (default_kind(), pointers._device_of(4096)) == ("xpu", torch.device("xpu", 1))
 
 
 def _without_a_driver(metadata, monkeypatch):
