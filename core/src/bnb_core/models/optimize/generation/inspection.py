@@ -43,7 +43,7 @@ def state_obstacle(model: nn.Module) -> str | None:
     if is_managed_by_fsdp(model) or getattr(model, "_tp_size", None):
         return "it is sharded"
     modules = modules_in(model)
-    for kind in dict.fromkeys(map(type, modules)):
+    for kind in dict.fromkeys(type(each) for each in modules):
         if (getattr(kind.forward, "__module__", None) or "").partition(".")[0] not in _LIBRARIES:
             return f"the forward of {kind.__name__} is not transformers' or peft's, and may have to run for each token"
     for module in modules[1:]:
