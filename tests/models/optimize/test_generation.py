@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import bnb_core
-from bnb_core.models.optimize import generation
+from bnb_core.models.optimize import adapters, generation
 from bnb_core.models.optimize.generation import blocks, replay, session
 from models.optimize.families import DECODER, VOCABULARY, adapt, batch, lora, quantized, step
 
@@ -190,7 +190,12 @@ def test_a_chat_goes_on_from_a_cache_that_later_calls_leave_alone(llama):
 def test_adapters_are_switched_trained_and_merged_between_calls(llama, monkeypatch):
     targets = {"target_modules": ["v_proj", "down_proj"]}
     models = [adapt(model, **targets).eval() for model in llama]
-    seen = [assert_fast(models).logits[-1]]
+    bnb_core.optimize(models[1])
+    with monkeypatch.context() as patch:
+        prompts, project = [], adapters.project
+        patch.setattr(adapters, "project", lambda x, layers: prompts.append(x.shape[1]) or project(x, layers))
+        seen = [assert_fast(models).logits[-1]]
+        assert prompts == [9] * 6
 
     def after(change):
         for model in models:
@@ -211,6 +216,16 @@ def test_adapters_are_switched_trained_and_merged_between_calls(llama, monkeypat
     after(lambda model: (model.add_adapter("other", lora(**targets)), model.set_adapter("other")))
     after(lambda model: model.base_model.disable_adapter_layers())
     after(lambda model: (model.base_model.enable_adapter_layers(), model.merge_adapter()))
+
+
+def test_only_a_users_own_callback_is_watched(llama, monkeypatch):
+    watched, snapshot = [], session.Snapshot
+    monkeypatch.setattr(session, "Snapshot", lambda model: watched.append(1) or snapshot(model))
+    own = [transformers.MinLengthLogitsProcessor(3, 5, device=llama[0].device)]
+    assert_fast(llama, logits_processor=transformers.LogitsProcessorList(own))
+    assert not watched
+    assert_fast(llama, logits_processor=[transformers.PrefixConstrainedLogitsProcessor(*FORCED.values(), 1)])
+    assert watched
 
 
 def replace_weight(model):

@@ -1,6 +1,6 @@
 """The operators that `optimize` puts into the compiled blocks of a decoding step. They have no gradients."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -66,15 +66,20 @@ def _checked(x: Tensor, layer: Projection) -> Projection:
     return Projection(weight, bias, residual, down, up, scaling)
 
 
-def _project(x: Tensor, *flat: Any) -> list[Tensor]:
+def project(x: Tensor, layers: Iterable[Projection]) -> list[Tensor]:
+    """`project_4bit` without torch's dispatcher."""
     check_memory("The input", x)
     with plain_tensors():
         x = x.contiguous()
-        layers = [_checked(x, layer) for layer in _layers(*flat)]
-        if x.numel() and (results := backend_on(x.device).project_4bit(x, layers)) is not None:
+        checked = [_checked(x, layer) for layer in layers]
+        if x.numel() and (results := backend_on(x.device).project_4bit(x, checked)) is not None:
             return results
         with torch.no_grad(), without_autocast(x):
-            return [add_terms(matmul4(x, layer.weight, layer.bias), x, layer) for layer in layers]
+            return [add_terms(matmul4(x, layer.weight, layer.bias), x, layer) for layer in checked]
+
+
+def _project(x: Tensor, *flat: Any) -> list[Tensor]:
+    return project(x, _layers(*flat))
 
 
 def _fake_project(x: Tensor, tensors: Any, numbers: list[int], scalings: Any) -> list[Tensor]:

@@ -11,11 +11,13 @@ from ..._torch.dispatch import is_watched
 from ..._torch.hooks import has_global_hooks
 from ..._torch.private import plain_tensors
 from ..._torch.versions import compiled_if_possible
+from ...formats.projection import Projection
 from ...nn import Linear4bit
 from ...nn.quantized_module import QuantizedModule
 from ...ops.checks import FLOATS
+from ...ops.decoding import project
 from ...ops.lora import flat_weight, lora_linear4
-from .forwards import has_foreign_forward, install, installed, is_hooked, replacement
+from .forwards import has_foreign_forward, install, installed, is_hooked, replacement, serving
 
 # The classes whose forward this stands in for. They are named so that peft need not be imported.
 _LORA = {("peft.tuners.lora.bnb", "Linear4bit.forward"), ("peft.tuners.lora.layer", "Linear.forward")}
@@ -106,7 +108,25 @@ def _forward(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         y = _fused(layer, x)
         if y is not None:
             return y
+    elif not is_compiling() and serving.get() and not (args or kwargs) and (y := _for_prompt(layer, x)) is not None:
+        return y
     return type(layer).forward(layer, x, *args, **kwargs)
+
+
+def _for_prompt(layer: Any, x: Tensor) -> Tensor | None:
+    """The host sets the pace of a short prompt in `generate`, and peft's forward would double its time."""
+    if _obstacle_now(layer) or type(x) is not Tensor or is_watched() or autocast_dtype(x):
+        return None
+    parts, (name, *others) = layer._modules, _active(layer)
+    base, down, up = parts["base_layer"], parts["lora_A"][name].weight, parts["lora_B"][name].weight
+    if others or base.int8 or base.compute_dtype not in (None, x.dtype) or down.dtype is not up.dtype:
+        return None
+    packed = base.weight
+    with plain_tensors():
+        state = getattr(packed, "quant_state", None)
+        if state is None or state.absmax.device != x.device or {type(down), type(up)} != {nn.Parameter}:
+            return None
+        return project(x, [Projection(state.weight(packed), base.bias, None, down, up, layer.scaling[name])])[0]
 
 
 def _fused(layer: Any, x: Tensor) -> Tensor | None:

@@ -61,7 +61,7 @@ def _generate(original: Callable[..., Any], decoder: Decoder) -> Callable[..., A
         is_static = option("cache_implementation") == "static" and not option("return_dict_in_generate")
         if is_static and not option("compile_config") and not state_obstacle(model):
             kwargs["cache_implementation"] = "dynamic"
-        has_callbacks = runs_callbacks(model) or any(given.get(name) is not None for name in _CALLBACKS)
+        has_callbacks = runs_callbacks(model) or any(_is_users(given.get(name)) for name in _CALLBACKS)
         session = Session(model, decoder, option("max_new_tokens"), has_callbacks)
         criteria = [*(given.get("stopping_criteria") or ()), session]
         if "stopping_criteria" in names[: len(args)]:
@@ -79,6 +79,15 @@ def _generate(original: Callable[..., Any], decoder: Decoder) -> Callable[..., A
 
     vars(generate)["decoder"] = decoder
     return generate
+
+
+def _is_users(callback: Any) -> bool:
+    """Whether it may change the model. Watching for that takes as long as a short step."""
+    if type(callback).__name__ in ("list", "LogitsProcessorList", "StoppingCriteriaList"):
+        return any(map(_is_users, callback))
+    is_known = type(callback).__module__.startswith("transformers.")
+    # One of transformers' own may still have been handed a function.
+    return callback is not None and (not is_known or any(map(inspect.isroutine, vars(callback).values())))
 
 
 def _call_obstacle(option: Callable[[str], Any]) -> str | None:
