@@ -1,5 +1,6 @@
 """trl's SFT, DPO and GRPO trainers, on a 4-bit model with LoRA and `AdamW8bit`."""
 
+import importlib
 import shutil
 from types import SimpleNamespace
 
@@ -51,7 +52,8 @@ def both_trainers(folder, device):
         shutil.rmtree("run")
         results["optimized sft"], results["optimized resumed"] = train("sft", True), train("sft", True, resume=True)
         results["resumed"], results["optimized dpo"] = train("sft", resume=True), train("dpo", True)
-        results["grpo"] = grpo(folder, device)
+        with importlib.import_module("models.optimize.rerun").on_the_cpu_too():
+            results["grpo"] = grpo(folder, device)
     return results
 
 

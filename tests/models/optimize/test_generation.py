@@ -12,6 +12,7 @@ import bnb_core
 from bnb_core.models.optimize import adapters, generation
 from bnb_core.models.optimize.generation import blocks, replay, session
 from models.optimize.families import DECODER, VOCABULARY, adapt, batch, lora, quantized, step
+from models.optimize.rerun import on_the_cpu_too
 
 pytestmark = pytest.mark.torch_since("2.8")
 NEW = 6
@@ -25,10 +26,9 @@ def device(request):
 
 
 @pytest.fixture(autouse=True)
-def _run_ahead_on_the_cpu(monkeypatch):
-    """As on a GPU, a step then starts on a guess, and must not compile once it is recorded."""
-    monkeypatch.setattr(replay.Repeater, "runs_ahead", True)
-    monkeypatch.setattr(replay.Repeater, "record", lambda self, step: (step(), setattr(self, "_step", step)))
+def _on_the_cpu_too():
+    with on_the_cpu_too():
+        yield
 
 
 def optimized(plain, compiler="eager"):
@@ -339,13 +339,13 @@ def test_autocast_around_each_step(llama):
 
 @pytest.mark.gpu
 def test_another_thread_draws_numbers_while_a_step_is_recorded(gpu, monkeypatch):
-    record, drawn = replay._Graph.record, []
+    record, drawn = replay.Replayer.record, []
 
     def disturbed(self, step):
         thread = threading.Thread(target=lambda: drawn.append(torch.rand(3, device="cuda").sum().item()))
         record(self, lambda: (thread.start(), thread.join(), step())[2])
 
-    monkeypatch.setattr(replay._Graph, "record", disturbed)
+    monkeypatch.setattr(replay.Replayer, "record", disturbed)
     assert_fast(optimized(quantized(device="cuda"), None))
     assert drawn
 
@@ -371,6 +371,14 @@ def test_generate_batch(llama):
         expected = generate(llama[0], input_ids=tokens, max_new_tokens=4).sequences[0, -4:]
         assert result.generated_tokens == expected.tolist()
     assert_fast(llama)
+
+
+def test_without_a_graph_nothing_is_compiled(monkeypatch):
+    monkeypatch.setattr(generation, "can_capture", replay.can_capture)
+    plain, fast = optimized(quantized(layers=1))
+    assert_same(generate(fast), generate(plain))
+    assert decoder(fast).blocks.graphs == decoder(fast).tokens == 0
+    assert "needs an NVIDIA GPU" in bnb_core.explain(fast).obstacles["generate"]
 
 
 def test_a_hook_runs_for_every_token(llama):

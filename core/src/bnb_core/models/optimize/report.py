@@ -71,7 +71,9 @@ def _generate(name: str, model: nn.Module, decoder: generation.Decoder) -> Part:
         gain = f"the last call replayed {decoder.recordings} recorded step(s) for {decoder.tokens} token(s)"
     if decoder.blocks.obstacle:
         gain += f"; blocks are not compiled: {decoder.blocks.obstacle}"
-    return _part(name, "generation", gain, "as before", generation.kind_obstacle(model) or decoder.obstacle)
+    obstacle = generation.model_obstacle(model, decoder) or decoder.obstacle
+    # A model that only trains has met no obstacle.
+    return _part(name, "generation", gain, "as before", obstacle)._replace(obstacle=decoder.obstacle)
 
 
 def _part(name: str, subject: str, gain: str, otherwise: str, obstacle: str | None) -> Part:

@@ -13,9 +13,10 @@ from torch import nn
 
 from ..forwards import serving
 from .inspection import kind_obstacle, runs_callbacks, state_obstacle
+from .replay import can_capture
 from .session import Decoder, Session
 
-__all__ = ["Decoder", "can_generate", "decoder_of", "kind_obstacle", "speed_up"]
+__all__ = ["Decoder", "can_generate", "decoder_of", "model_obstacle", "speed_up"]
 
 _CALLBACKS = "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "streamer"
 # Options under which transformers does not take one token at a time for the same sequences. `disable_compile` is not
@@ -33,6 +34,15 @@ def can_generate(module: nn.Module) -> bool:
 
 def decoder_of(model: nn.Module) -> Decoder | None:
     return getattr(vars(model).get("generate"), "decoder", None)
+
+
+def model_obstacle(model: Any, decoder: Decoder) -> str | None:
+    """Why no call is faster. Without a graph, a compiled step would take the host as long as an ordinary one."""
+    if not decoder.cuda_graphs:
+        return "cuda_graphs=False was passed"
+    if not can_capture(model.device):
+        return "that needs an NVIDIA GPU with a plugin, and torch 2.8"
+    return kind_obstacle(model)
 
 
 def speed_up(model: Any, compiler: str | None, cuda_graphs: bool) -> None:
@@ -54,7 +64,7 @@ def _generate(original: Callable[..., Any], decoder: Decoder) -> Callable[..., A
             values = given.get(name), *(getattr(each, name, None) for each in configs)
             return next((each for each in values if each is not None), None)
 
-        if obstacle := kind_obstacle(model) or _call_obstacle(option):
+        if obstacle := model_obstacle(model, decoder) or _call_obstacle(option):
             decoder.tokens, decoder.recordings, decoder.obstacle = 0, 0, obstacle
             return original(model, *args, **kwargs)
         # A static cache is a request for speed. It stays if the caller gets to see it.

@@ -17,31 +17,6 @@ from ....backends.cuda.runtime.graph import Graph
 Step = Callable[[], Tensor]
 
 
-class Repeater:
-    """Calls the step each time. Its tensors stay where they are, and the caller fills them between calls."""
-
-    runs_ahead = False
-
-    def warm_up(self, step: Step) -> None:
-        """Run it once, with whatever must happen before it can be recorded."""
-        step()
-
-    def record(self, step: Step) -> None:
-        self._step = step
-
-    def start(self) -> None:
-        self._result = self._step()
-
-    def wait(self) -> None:
-        """Order the caller's later work after the step."""
-
-    def result(self) -> Tensor:
-        return self._result
-
-    def close(self) -> None:
-        vars(self).clear()
-
-
 class _Lane:
     """A stream, and the memory in which its graphs work, one after another."""
 
@@ -54,8 +29,8 @@ class _Lane:
 _idle: dict[torch.device, list[_Lane]] = defaultdict(list)
 
 
-class _Graph(Repeater):
-    runs_ahead = True
+class Replayer:
+    """The step's tensors stay where they are, and the caller fills them between launches."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -69,6 +44,7 @@ class _Graph(Repeater):
         return torch.cuda.stream(self._lane.stream)
 
     def warm_up(self, step: Step) -> None:
+        """Run it once, with whatever must happen before it can be recorded."""
         try:
             with self._behind_caller():
                 step()
@@ -84,6 +60,7 @@ class _Graph(Repeater):
             self._graph.launch()
 
     def wait(self) -> None:
+        """Order the caller's later work after the step."""
         torch.cuda.current_stream(self._device).wait_stream(self._lane.stream)
 
     def result(self) -> Tensor:
@@ -92,12 +69,8 @@ class _Graph(Repeater):
     def close(self) -> None:
         self.wait()
         _idle[self._device].append(self._lane)
-        super().close()
+        vars(self).clear()
 
 
 def can_capture(device: torch.device) -> bool:
     return HAS_MEMORY_POOLS and backend_on(device).name == "cuda"
-
-
-def repeater_on(device: torch.device, cuda_graphs: bool) -> Repeater:
-    return _Graph(device) if cuda_graphs and can_capture(device) else Repeater()

@@ -14,7 +14,7 @@ from ...._torch.decoding import without_host
 from .blocks import Blocks, NotCompiledError
 from .cache import FixedCache, cache_obstacle, fixed
 from .inspection import Snapshot, layer_number, state_obstacle
-from .replay import can_capture, repeater_on
+from .replay import Replayer
 from .span import COUNTERS, MASK, TOKENS, Arguments, Span, form_of
 
 # A span has room for as many tokens as fit in so many bytes of cache, within these bounds.
@@ -24,6 +24,7 @@ MOST_CHANGES = 4
 # Up to here, cuDNN's attention saves less than it takes to plan for a new length.
 _SHORT_PROMPT = 8192
 _CACHES = "cache", "past_key_values"
+_CONSTANT_OUTPUTS = ("rope_deltas",)
 _CONSTANTS = type(None), bool, int
 # Compiling waits for the whole GPU, which no thread may do while another captures.
 _recording = threading.Lock()
@@ -49,6 +50,7 @@ class Session:
         self._model, self._decoder, self._left, self._has_callbacks = model, decoder, most_tokens, has_callbacks
         self._cache: Any = None  # the one that the prompt filled
         self._output: type | None = None
+        self._constants: Arguments = {}  # what the prompt's call returned, and each step returns again
         self._span: Span | None = None
         self._snapshot: Snapshot | None = None
         # While a step runs its Python: its cache, and whether blocks may be compiled.
@@ -77,9 +79,9 @@ class Session:
             if span := self._span_for(arguments, name):
                 self._decoder.tokens += 1
                 self._left = self._left - 1 if self._left else None
-                return self._output(logits=span.logits(arguments), **{name: cache})
+                return self._output(logits=span.logits(arguments), **{name: cache}, **self._constants)
         if self._span:  # it may change the cache
-            self._span.repeater.wait()
+            self._span.replayer.wait()
         with avoiding_cudnn(tokens is not None and tokens.numel() <= _SHORT_PROMPT):
             output = type(module).forward(module, *args, **kwargs)
         if self._output is None:
@@ -89,6 +91,7 @@ class Session:
     def _begin(self, output: Any, cache: Any, name: str) -> None:
         self._output, self._cache = type(output), cache
         self._left = self._left and self._left - 1
+        self._constants = {each: output[each] for each in _CONSTANT_OUTPUTS if each in output}
         if obstacle := cache_obstacle(cache):
             self._leave(obstacle)
         elif more := ", ".join(sorted({*output.keys()} & {"attentions", "hidden_states"})):
@@ -101,7 +104,7 @@ class Session:
 
     def close(self) -> None:
         if self._span:
-            self._span.repeater.close()
+            self._span.replayer.close()
         self._span = self._snapshot = None
 
     def _span_for(self, arguments: Arguments, name: str) -> Span | None:
@@ -134,9 +137,6 @@ class Session:
         device = arguments[TOKENS].device
         if any(layer.keys.device != device for layer in self._cache.layers):
             return "the model and its input are not all on one device"
-        decoder = self._decoder
-        if decoder.blocks.obstacle and not decoder.blocks.graphs and not (decoder.cuda_graphs and can_capture(device)):
-            return f"there is no CUDA graph, and blocks are not compiled: {decoder.blocks.obstacle}"
         return None
 
     def _room(self) -> int:
@@ -152,7 +152,7 @@ class Session:
         decoder, tokens = self._decoder, arguments[TOKENS]
         cache = fixed(self._cache, self._room())
         self._layer_number.cache_clear()
-        span = self._span = Span(arguments, cache, repeater_on(tokens.device, decoder.cuda_graphs))
+        span = self._span = Span(arguments, cache, Replayer(tokens.device))
 
         def step(may_compile: bool) -> Tensor:
             self._inside = cache, may_compile
@@ -165,24 +165,22 @@ class Session:
                 self._inside = None
             if any(slot.updates != 1 for slot in cache.slots):
                 raise RuntimeError("a step does not store one token in each layer of the cache")
-            if more := ", ".join(sorted({*output.keys()} - {"logits", name})):
+            new = {each for each, value in output.items() if value is not self._constants.get(each)}
+            if more := ", ".join(sorted(new - {"logits", name})):
                 raise RuntimeError(f"the model also returns {more}")
             logits: Tensor = output.logits
             return logits
 
-        def record() -> None:
-            span.repeater.record(functools.partial(step, not span.repeater.runs_ahead))
-
         kind = len(tokens), tokens.device, cache.slots[0].keys.dtype, id(self._model)
         try:
             try:
-                if kind not in decoder.warm or not span.repeater.runs_ahead:
+                if kind not in decoder.warm:
                     raise NotCompiledError
-                record()
+                span.replayer.record(functools.partial(step, False))
             except NotCompiledError:
-                span.repeater.warm_up(functools.partial(step, True))
+                span.replayer.warm_up(functools.partial(step, True))
                 decoder.warm.add(kind)
-                record()
+                span.replayer.record(functools.partial(step, False))
         except torch.cuda.OutOfMemoryError:
             raise
         except Exception as error:  # if the input is at fault, the ordinary path raises too

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .cache import FixedCache
-from .replay import Repeater
+from .replay import Replayer
 
 # The tensors of a step, but for its mask. All but the first go up by one from each token to the next.
 TOKENS, COUNTERS, MASK = "input_ids", ("position_ids", "cache_position"), "attention_mask"
@@ -22,8 +22,8 @@ def form_of(arguments: Arguments) -> Arguments:
 class Span:
     """It owns the step's inputs. It may start a step on a guess of the next ones, and checks that guess afterwards."""
 
-    def __init__(self, arguments: Arguments, cache: FixedCache, repeater: Repeater) -> None:
-        self.form, self.cache, self.repeater = form_of(arguments), cache, repeater
+    def __init__(self, arguments: Arguments, cache: FixedCache, replayer: Replayer) -> None:
+        self.form, self.cache, self.replayer = form_of(arguments), cache, replayer
         tokens, mask = arguments[TOKENS], arguments.get(MASK)
         self.inputs = {name: x.clone() for name, x in arguments.items() if isinstance(x, Tensor) and name != MASK}
         self._mask = (tokens if mask is None else mask).new_ones(len(tokens), cache.end)
@@ -49,22 +49,22 @@ class Span:
     def run_ahead(self, tokens: Tensor) -> None:
         """Start the step that follows if these are the next tokens."""
         own = self.inputs[TOKENS]
-        if self.repeater.runs_ahead and self.has_room and not self._ahead and tokens.shape == own.shape:
+        if self.has_room and not self._ahead and tokens.shape == own.shape:
             own.copy_(tokens)
-            self.repeater.start()
+            self.replayer.start()
             self._ahead = self.cache.versions()
 
     def logits(self, arguments: Arguments) -> Tensor:
         """Those of the next token, which joins the cache."""
         if self._ahead != self.cache.versions() or not all(torch.equal(*pair) for pair in self._pairs(arguments)):
-            self.repeater.wait()
+            self.replayer.wait()
             self._fill(arguments)
-            self.repeater.start()
+            self.replayer.start()
         self._ahead = None
-        self.repeater.wait()
+        self.replayer.wait()
         self.cache.accept()
         self.cache.count()
         for name in COUNTERS:
             if name in self.inputs:
                 self.inputs[name] += 1
-        return self.repeater.result()
+        return self.replayer.result()
