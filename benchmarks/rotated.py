@@ -60,7 +60,7 @@ def measure(weights: Weights, m: int, milliseconds: float) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[1024, 2048, 4096, 8192])
-    parser.add_argument("--milliseconds", type=float, default=50, help="how long a candidate's turn lasts")
+    parser.add_argument("--milliseconds", type=float, default=100, help="how long a candidate's turn lasts")
     options, results = parser.parse_args(), {}
     rows = options.rows
     for shape in LARGE + SMALL:

@@ -1,5 +1,6 @@
 // Makes the operands of a 4-bit product on int8 tensor cores. rotated_wgmma.cu multiplies them, or else the
 // kernels of LLM.int8 do.
+#include "rotated/rotated_columns.cuh"
 #include "rotated/rotated_weights.cuh"
 #include "rotated/rotation.cuh"
 

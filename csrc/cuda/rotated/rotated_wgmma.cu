@@ -4,7 +4,7 @@
 //
 // summed in a fixed order and rounded once. With `adds`, that is added to what `out` held.
 //
-// A CTA takes tiles of kTileTokens by kWidth. Alone, CTAs would ask for more bytes than L2 delivers, so a cluster of
+// A CTA takes tiles of kTileTokens by kWidth. Reads from L2 take power, which limits the clock, so a cluster of
 // two takes neighbouring tokens, and each of them copies half of the weight's rows to both.
 #include "common/bias.cuh"
 #include "int8/int8_wgmma.cuh"
@@ -36,16 +36,18 @@ struct Tiles : RotatedProduct {
   // across, so that the tiles in progress together share their reads.
   template <typename Visit>
   DEVICE void for_each_tile(Visit visit) const {
-    const u32 tokens = cluster * kTileTokens, down = (m + tokens - 1) / tokens, across = (n + kWidth - 1) / kWidth;
+    constexpr u32 kTokens = 2 * kTileTokens, kBand = 8;
+    const u32 down = (m + kTokens - 1) / kTokens, across = (n + kWidth - 1) / kWidth;
 #pragma unroll 1
-    for (u32 index = blockIdx.x / cluster; index < down * across; index += gridDim.x / cluster) {
-      const u32 top = index / (band * across) * band, within = index - top * across, height = min(band, down - top);
-      visit((top + within % height) * tokens + blockIdx.x % cluster * kTileTokens, within / height * kWidth);
+    for (u32 index = blockIdx.x / 2; index < down * across; index += gridDim.x / 2) {
+      const u32 top = index / (kBand * across) * kBand, within = index - top * across, height = min(kBand, down - top);
+      visit((top + within % height) * kTokens + blockIdx.x % 2 * kTileTokens, within / height * kWidth);
     }
   }
 
   // One thread fills the stages of each tile: first with codes, then with the low-rank term.
   DEVICE void produce(const Maps& maps, Stages ring) const {
+    const u32 half = blockIdx.x % 2 * (kWidth / 2);
     for_each_tile([&](i32 token, i32 row) {
       const auto copy = [&](const TensorMap& tokens, const TensorMap& rows, i32 columns, i32 step) {
 #pragma unroll 1
@@ -53,15 +55,8 @@ struct Tiles : RotatedProduct {
           ring.wait_until_empty();
           arrive_expecting(ring.full(), kStageBytes);
           copy_box(ring.stage(), tokens, token, 0, ring.full(), column);
-#pragma unroll 1
-          for (u32 half = blockIdx.x % cluster; half < 2; half += cluster) {
-            const u32 first = half * (kWidth / 2), to = ring.stage() + (kTileTokens + first) * kRowBytes;
-            if (cluster == 1) {
-              copy_box(to, rows, row + first, 0, ring.full(), column);
-            } else {
-              broadcast_box(0b11, to, rows, row + first, 0, ring.full(), column);
-            }
-          }
+          broadcast_box(0b11, ring.stage() + (kTileTokens + half) * kRowBytes, rows, row + half, 0, ring.full(),
+                        column);
         }
       };
       copy(maps.codes, maps.weight, k, kRowBytes);
@@ -69,10 +64,10 @@ struct Tiles : RotatedProduct {
     });
   }
 
-  // Tells every CTA of the cluster that this warp has done with a stage.
+  // Tells both CTAs that this warp is done with a stage.
   DEVICE void release_if(bool wanted, u32 barrier) const {
     const u32 lane = threadIdx.x % kWarp;
-    arrive_there_if(wanted && lane < cluster, address_in(lane & cluster - 1, barrier));
+    arrive_there_if(wanted && lane < 2, address_in(lane % 2, barrier));
   }
 
   DEVICE static u64 own_tokens(const Stages& ring, int byte) {
@@ -199,7 +194,7 @@ struct Tiles : RotatedProduct {
   }
 };
 
-// Launch   kThreads threads, in clusters of `cluster` CTAs (1 or 2) that are all resident at once;
+// Launch   kThreads threads, in clusters of two CTAs, at most one CTA for each multiprocessor;
 //          shared memory for kRingBytes of stages, a buffer for each warp, and then the ring's barriers.
 // Needs    0 < k < 2^17.
 template <typename T, int kWidth>
@@ -211,7 +206,7 @@ DEVICE void rotated_wgmma(const TensorMap& codes, const TensorMap& weight, const
   const u32 warp = threadIdx.x / kWarp, buffers = shared_address(memory) + kRingBytes;
   const typename Product::Stages ring{memory, buffers + 2 * kConsumerWarps * kBoxBytes, 0, 0};
   if (threadIdx.x < 2 * Product::kStages) {
-    init_barrier(ring.barriers + 8 * threadIdx.x, threadIdx.x < Product::kStages ? 1 : kConsumerWarps * fields.cluster);
+    init_barrier(ring.barriers + 8 * threadIdx.x, threadIdx.x < Product::kStages ? 1 : 2 * kConsumerWarps);
     publish_barriers();
     prefetch_map(threadIdx.x % 4 == 0 ? out : threadIdx.x % 2 ? codes : weight);
   }

@@ -64,6 +64,16 @@ def test_the_weight_is_rounded_as_by_the_reference(backend, device, n, k, option
     assert_same_codes(backend.rotate_4bit(weight, transposed), Backend().rotate_4bit(weight, transposed), 4e-2)
 
 
+@pytest.mark.parametrize("transposed", [False, True], ids=["forward", "transposed"])
+def test_a_huge_value_and_a_block_of_zeros_leave_their_neighbours_alone(backend, device, transposed):
+    values = torch.randn(128, 128, device=device)
+    values[3, 70], values[9, :64] = 1e5, 0
+    packed, state = F.quantize_nf4(values)
+    state.absmax[2 * 9] = 1e5
+    weight = state.weight(packed)
+    assert_same_codes(backend.rotate_4bit(weight, transposed), Backend().rotate_4bit(weight, transposed), 4e-2)
+
+
 @pytest.mark.parametrize("size", [0.0, 1e-15, -1.0, 1e20])
 @pytest.mark.parametrize("transposed", [False, True], ids=["forward", "transposed"])
 def test_scales_of_any_size_and_sign(device, transposed, size):

@@ -25,7 +25,7 @@ class RotatedLauncher:
         self._multiplier = lru_cache(LENGTHS_KEPT)(partial(bind_multiply, gpu))
 
     def takes(self, weight: Weight4) -> bool:
-        return {"rotated", "int8_mma"} <= self.gpu.families and not weight.packed.data_ptr() % 8
+        return {"rotated", "int8_mma"} <= self.gpu.families and not weight.packed.data_ptr() % 16
 
     def rotate_input(self, x: Tensor) -> Weight8:
         (m, k), index = x.shape, self.gpu.index

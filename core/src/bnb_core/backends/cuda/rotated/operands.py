@@ -5,7 +5,6 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ....formats.rotation import GROUP
 from ....formats.sizes import ceil_div
 from ....plugins.cuda.table import rotated as table
 from ....plugins.cuda.table.int8 import TILE
@@ -13,7 +12,6 @@ from ..codec import CODEBOOKS
 from ..runtime.gpu import TYPE_NAMES, Gpu
 from ..runtime.launcher import allocator
 
-_WARPS = table.WEIGHT_THREADS // 32
 # Of the packed weight, its `Scales`, the codes, and their scales.
 _Rotate = Callable[[int, bytes, int, Tensor], None]
 
@@ -47,13 +45,13 @@ def _bind_rows(gpu: Gpu, n: int, k: int, codebook: bytes) -> _Rotate:
 
 
 def _bind_columns(gpu: Gpu, n: int, k: int, codebook: bytes) -> _Rotate:
-    strips, turns = ceil_div(k, table.STRIP), ceil_div(n // GROUP, _WARPS * GROUP // table.STRIP)
+    strips, turns = ceil_div(k, table.STRIP), ceil_div(n, table.TURN_ROWS)
     # The CTAs of a strip share out its turns evenly, as many as let all be resident at once.
     most = max(1, table.COLUMN_CTAS * gpu.multiprocessors // strips)
     parts = ceil_div(turns, ceil_div(turns, most))
     measure, write = (
         gpu.kernel(f"rotate_4bit_columns_{writes}").bind(
-            (strips, parts, 1), table.WEIGHT_THREADS, 0, gpu.has_dependent_launch,
+            (strips, parts, 1), table.WEIGHT_THREADS, table.STAGE_BYTES, gpu.has_dependent_launch,
             packed=..., scales=..., codes=..., column_scales=..., maxima=...,
             codebook=codebook, n=n, k=k, pitch=pitch_for(n),
         )

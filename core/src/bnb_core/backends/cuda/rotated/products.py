@@ -24,15 +24,13 @@ Multiply = Callable[[Weight8, Weight8, Tensor | None, LowRank | None, Tensor | N
 
 _pack_weight = WEIGHT.packer("codes", "scales", "bias")
 _map = lru_cache(LENGTHS_KEPT)(MatrixMap)
-# The tiles in progress together span about this many tokens.
-_BAND = 2048
 # A round of tiles takes as long as if they were this much wider.
 _OVERHEAD = 64
 
 
 def _width(gpu: Gpu, dtype: torch.dtype, m: int, n: int) -> int | None:
     """That of Hopper's tiles, or None if its kernel does not serve."""
-    if dtype is torch.float32 or "rotated_wgmma" not in gpu.families:
+    if dtype is torch.float32 or "rotated_wgmma" not in gpu.families or gpu.multiprocessors < 2:
         return None
     down, clusters = ceil_div(m, 2 * table.TILE), gpu.multiprocessors // 2
     return min(table.WIDTHS, key=lambda width: ceil_div(down * ceil_div(n, width), clusters) * (width + _OVERHEAD))
@@ -46,7 +44,7 @@ def kernel_for(gpu: Gpu, dtype: torch.dtype, m: int, n: int, k: int) -> str:
 
 def bind_multiply(gpu: Gpu, dtype: torch.dtype, m: int, n: int, k: int) -> Multiply:
     width = _width(gpu, dtype, m, n)
-    return bind_hopper(gpu, dtype, m, n, k, width, 2, _BAND) if width else _bind_llm_int8(gpu, dtype, m, n, k)
+    return _bind_hopper(gpu, dtype, m, n, k, width) if width else _bind_llm_int8(gpu, dtype, m, n, k)
 
 
 def _bind_llm_int8(gpu: Gpu, dtype: torch.dtype, m: int, n: int, k: int) -> Multiply:
@@ -71,13 +69,12 @@ def _bind_llm_int8(gpu: Gpu, dtype: torch.dtype, m: int, n: int, k: int) -> Mult
     return multiply
 
 
-def bind_hopper(gpu: Gpu, dtype: torch.dtype, m: int, n: int, k: int, width: int, cluster: int, band: int) -> Multiply:
-    tokens = cluster * table.TILE
-    ctas = cluster * min(ceil_div(m, tokens) * ceil_div(n, width), gpu.multiprocessors // cluster)
+def _bind_hopper(gpu: Gpu, dtype: torch.dtype, m: int, n: int, k: int, width: int) -> Multiply:
+    ctas = 2 * min(ceil_div(m, 2 * table.TILE) * ceil_div(n, width), gpu.multiprocessors // 2)
     launch = gpu.kernel(f"rotated_wgmma_{TYPE_NAMES[dtype]}_{width}").bind(
-        (ctas, 1, 1), table.WGMMA_THREADS, table.WGMMA_BYTES, True, cluster == 2,
+        (ctas, 1, 1), table.WGMMA_THREADS, table.WGMMA_BYTES, True, True,
         codes=..., weight=..., left=..., right=..., out=..., row_scales=..., weight_scales=..., bias=...,
-        rank=..., adds=..., m=m, n=n, k=k, cluster=cluster, band=band // tokens,
+        rank=..., adds=..., m=m, n=n, k=k,
     )  # fmt: skip
     codes_map = _map(gpu.device, torch.int8, m, k, k, table.TILE)
     weight_map = _map(gpu.device, torch.int8, n, k, k, width // 2)
@@ -91,8 +88,9 @@ def bind_hopper(gpu: Gpu, dtype: torch.dtype, m: int, n: int, k: int, width: int
     ) -> Tensor:
         out = new_result(rows.codes) if total is None else total
         of_left = of_right = of_codes = codes_map.at(rows.codes.data_ptr())
-        if rank := 0 if extra is None else extra.left.shape[1]:
-            left, right = map(_aligned, extra or ())
+        rank = 0 if extra is None else extra.left.shape[1]
+        if extra is not None and rank:
+            left, right = map(_aligned, extra)
             of_left, of_right = map_of(left, table.TILE), map_of(right, width // 2)
         launch(
             of_codes, weight_map.at(weight.codes.data_ptr()), of_left, of_right, out_map.at(out.data_ptr()),

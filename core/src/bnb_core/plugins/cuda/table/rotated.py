@@ -9,8 +9,9 @@ GROUP, LEAST_SCALE_EXPONENT = 64, -80
 VALUES_HELD, ROW_THREADS = 64, 1024
 # `rotate_4bit_columns` fits this many CTAs on a multiprocessor of Hopper.
 WEIGHT_THREADS, COLUMN_CTAS = 256, 2
-# The columns that a CTA of `rotate_4bit_columns` takes.
-STRIP = 4 * GROUP
+# The columns that one of those CTAs takes, its rows in each turn, and the shared memory for their codes and scales.
+STRIP, TURN_ROWS = 4 * GROUP, 2 * GROUP
+STAGE_BYTES = TURN_ROWS * STRIP // 2 + 4 * (TURN_ROWS + 8) * STRIP // GROUP
 
 # A tile of `rotated_wgmma` has this many tokens, and one of these widths. A warp holds WARP_TOKENS of them.
 TILE, WIDTHS, WARP_TOKENS = 128, (128, 192, 224, 256), 16
@@ -20,8 +21,7 @@ _RING_BYTES = 192 << 10
 WGMMA_BYTES = _RING_BYTES + 2 * 128 * TILE + 128
 _PRODUCT = Struct(
     "RotatedProduct",
-    """const f32* row_scales, const f32* weight_scales, Bias bias, i32 m, i32 n, i32 k, i32 rank, u32 adds,
-    u32 cluster, u32 band""",
+    "const f32* row_scales, const f32* weight_scales, Bias bias, i32 m, i32 n, i32 k, i32 rank, u32 adds",
     (BIAS,),
 )
 
@@ -56,6 +56,7 @@ FAMILIES = (
             "kLeastScaleExponent": LEAST_SCALE_EXPONENT,
             "kPiecesHeld": VALUES_HELD // 16,
             "kStripSquares": STRIP // GROUP,
+            "kStageBytes": STAGE_BYTES,
         },
     ),
     Family(
