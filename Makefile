@@ -58,7 +58,8 @@ sanitize: install
 # Runs older architectures' PTX on this GPU, within their limits. tests/older_card.py says how.
 ARCHS ?= 60 75 80 89
 MULTIPROCESSORS ?= 14 28 170
-AS_CARD = PYTHONPATH=build/archs/$(1):tests:$$PYTHONPATH BNB_CUDA_VERSION=12.6 BNB_TEST_CARD=$(1)/$(2)
+AS_CARD = PYTHONPATH="$(CURDIR)/build/archs/$(1):$(CURDIR)/tests$${PYTHONPATH:+:$$PYTHONPATH}" \
+	BNB_CUDA_VERSION=12.6 BNB_TEST_CARD=$(1)/$(2)
 ARCH_PLUGINS := $(addprefix build/archs/,$(ARCHS))
 # Such as test-arch/75/28 and sanitize-arch/75.
 ARCH_TESTS := $(foreach arch,$(ARCHS),$(addprefix test-arch/$(arch)/,$(MULTIPROCESSORS)))
@@ -66,8 +67,9 @@ ARCH_CHECKS := $(addprefix sanitize-arch/,$(ARCHS))
 .PHONY: $(ARCH_PLUGINS) $(ARCH_TESTS) $(ARCH_CHECKS)
 test-archs: $(ARCH_TESTS) $(ARCH_CHECKS)
 
+# Triton compiles for the real GPU, so its tests would show nothing new.
 $(ARCH_TESTS): test-arch/%: $(ARCH_PLUGINS)
-	$(call AS_CARD,$(*D),$(*F)) $(PY) -m pytest -m gpu $(PYTEST_ARGS)
+	$(call AS_CARD,$(*D),$(*F)) $(PY) -m pytest -m gpu -k 'not triton' $(PYTEST_ARGS)
 
 # every_kernel.py plans for two multiprocessors, whatever the card has.
 $(ARCH_CHECKS): sanitize-arch/%: build/archs/%

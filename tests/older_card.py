@@ -7,12 +7,19 @@ that asks for more. Processes that a test starts run the same PTX, but see the r
 
 import os
 
+import torch
+
 from bnb_core.plugins import Plugin
 from bnb_core.plugins.cuda import driver
 
 VARIABLE = "BNB_TEST_CARD"
 # KiB of shared memory for a CTA, and for a multiprocessor.
 SHARED_KIB = {60: (48, 64), 75: (64, 64), 80: (163, 164), 89: (99, 100)}
+
+
+def architecture():
+    """The one that bnb-core should report for the first GPU."""
+    return os.environ.get(VARIABLE, "").partition("/")[0] or "{}{}".format(*torch.cuda.get_device_capability(0))
 
 
 def pose_if_asked():

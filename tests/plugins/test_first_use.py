@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+import older_card
 from bnb_core.backends import selection
 from bnb_core.backends.cuda.runtime import gpu as gpus
 from bnb_core.cli.doctor.diagnosis import diagnose
@@ -84,4 +85,4 @@ def test_doctor_runs_every_family(gpu):
     assert (findings["problem"], findings["selected"], findings["trial"]) == (None, gpu.plugin.name, "passed")
     assert findings["gpus"][0]["evidence"]["families"] == sorted(gpu.families)
     assert findings["gpus"][0]["name"] == torch.cuda.get_device_name(0)
-    assert findings["gpus"][0]["arch"] == "sm_{}{}".format(*torch.cuda.get_device_capability(0))
+    assert findings["gpus"][0]["arch"] == f"sm_{older_card.architecture()}"

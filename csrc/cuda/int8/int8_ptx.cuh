@@ -34,17 +34,21 @@ DEVICE u32 as_tf32(f32 value) {
 
 #else
 
-// The same product, from four of 8x8x16.
-DEVICE void mma_32_bytes(i32 (&sum)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
-        : "+r"(sum[i % 2 * 2]), "+r"(sum[i % 2 * 2 + 1])
-        : "r"(a[i]), "r"(i < 2 ? b0 : b1));
-  }
+// sum (8x8) += a (8x16, int8) * b (16x8). `sum` is a lane's two neighbouring ones.
+DEVICE void mma_16_bytes(i32* sum, u32 a, u32 b) {
+  asm volatile("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
+               : "+r"(sum[0]), "+r"(sum[1])
+               : "r"(a), "r"(b));
 }
 
-// The same product, without tensor cores. Lane 4 * g + j has columns j and j + 4 of each operand's row g.
+// sum (16x8) += a (16x32, int8) * b (32x8)
+DEVICE void mma_32_bytes(i32 (&sum)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) mma_16_bytes(sum + i % 2 * 2, a[i], i < 2 ? b0 : b1);
+}
+
+// sum (16x8) += a (16x8, fp32) * b (8x8), without tensor cores.
+// Lane 4 * g + j has columns j and j + 4 of each operand's row g.
 DEVICE void mma_32_bytes(f32 (&sum)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   const auto of = [](u32 word, int row, int j) { return __uint_as_float(__shfl_sync(kAllLanes, word, 4 * row + j)); };
   const int group = threadIdx.x % kWarp / 4, member = threadIdx.x % 4;

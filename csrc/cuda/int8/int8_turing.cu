@@ -3,7 +3,7 @@
 //
 // A CTA has one stage, so that two fit on a multiprocessor. Its halves take turns: while one is multiplied, the next
 // 64 bytes of each row are on their way to the other, through registers.
-#include "int8/int8_step.cuh"
+#include "int8/int8_tile.cuh"
 
 namespace bnb {
 
@@ -47,6 +47,21 @@ struct HalfStage {
   }
 };
 
+// Multiplies one chunk of the stage. No instruction waits for another's sum.
+template <typename Part, int kRowTiles>
+DEVICE void multiply_chunk(i32 (&sums)[2][kRowTiles][4], u32 stage, int chunk) {
+  const int lane = threadIdx.x % kWarp;
+  const u32 rows = stage + swizzled(kTileTokens + Part::warp_row() + lane, chunk);
+  u32 inputs[4], weights[4];
+  load_matrices(inputs, stage + swizzled(Part::warp_token() + lane, chunk));
+#pragma unroll
+  for (int r = 0; r < kRowTiles; ++r) {
+    if (r % 4 == 0) load_matrices(weights, rows + 8 * r * kTileDepth);
+#pragma unroll
+    for (int t = 0; t < 4; ++t) mma_16_bytes(sums[t / 2][r] + t % 2 * 2, inputs[t], weights[r % 4]);
+  }
+}
+
 // Adds the products of four outlier columns, which are one chunk of the stage.
 template <typename Part, int kTokenTiles, int kRowTiles>
 DEVICE void add_outliers(f32 (&values)[kTokenTiles][kRowTiles][4], const u8* stage, int chunk) {
@@ -87,8 +102,8 @@ DEVICE void int8_turing(const Product<T>& p) {
     tokens.fetch_next(left);
     weights.fetch_next(left);
     __syncthreads();
-    multiply_step<Part>(sums, stage, 2 * half);
-    multiply_step<Part>(sums, stage, 2 * half + 1);
+#pragma unroll
+    for (int chunk = 0; chunk < 4; ++chunk) multiply_chunk<Part>(sums, stage, 4 * half + chunk);
   }
 
   // The main loop has no registers to spare for these.

@@ -5,6 +5,7 @@
 // A second one saves a barrier in every stage.
 //
 // Launch   32 * row_warps << k_shift threads; 1 or 2 stages.
+// Needs    enough warps to hold a stage's activations: 2 * row_warps * kTokenSweeps >= the tile's tokens.
 #include "matmul4/matmul4_mma.cuh"
 #include "matmul4/matmul4_scales.cuh"
 #include "matmul4/matmul4_streams.cuh"
@@ -14,7 +15,6 @@ namespace bnb {
 template <typename Tile>
 struct RegisterFeed {
   static constexpr int kWeightSweeps = WeightStream<Tile>::kSweeps;
-  // A CTA of few warps has more sweeps of activations than this. It copies the rest when they are needed.
   static constexpr int kTokenSweeps = Tile::kTokens <= 8 ? 2 : Tile::kTokens <= 32 ? 4 : 8;
 
   const Tile& tile;
@@ -28,19 +28,17 @@ struct RegisterFeed {
   DEVICE u32 x_offset(int sweep) const { return x.to + sweep * x.sweep_tokens() * 128; }
 
   // Past the end of K, activations are zeros.
-  DEVICE void fetch_x(int sweep, uint4& to) const {
-    to = {};
-    const auto* source = x.from + u32(at) + u64(sweep * x.sweep_tokens()) * u32(tile.k);
-    load_global_if(at < x.end && x_offset(sweep) < x.to_end, source, to);
-  }
-
   DEVICE void fetch() {
 #pragma unroll
     for (int sweep = 0; sweep < kWeightSweeps; ++sweep) {
       load_global_if(at < weights.end[sweep], weights.source(at, sweep), held_weights[sweep]);
     }
 #pragma unroll
-    for (int sweep = 0; sweep < kTokenSweeps; ++sweep) fetch_x(sweep, held_x[sweep]);
+    for (int sweep = 0; sweep < kTokenSweeps; ++sweep) {
+      const auto* source = x.from + u32(at) + u64(sweep * x.sweep_tokens()) * u32(tile.k);
+      held_x[sweep] = {};
+      load_global_if(at < x.end && x_offset(sweep) < x.to_end, source, held_x[sweep]);
+    }
   }
 
   // What is not stored stays as it was: any byte is a finite weight, and surplus tokens reach no output.
@@ -52,12 +50,6 @@ struct RegisterFeed {
 #pragma unroll
     for (int sweep = 0; sweep < kTokenSweeps; ++sweep) {
       if (x_offset(sweep) < x.to_end) store_shared(slot + swizzle_activations(x_offset(sweep)), held_x[sweep]);
-    }
-#pragma unroll 1
-    for (int sweep = kTokenSweeps; x_offset(sweep) < x.to_end; ++sweep) {
-      uint4 late;
-      fetch_x(sweep, late);
-      store_shared(slot + swizzle_activations(x_offset(sweep)), late);
     }
   }
 

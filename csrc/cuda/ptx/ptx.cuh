@@ -105,11 +105,12 @@ DEVICE void commit_copies() {}
 
 #if __CUDA_ARCH__ >= 750
 
-// The first half of a copy into shared memory that passes through registers. It bypasses L1.
+// The first half of a copy into shared memory that passes through registers. It leaves L1 to other data.
 DEVICE void load_global_if(bool wanted, const void* from, uint4& to) {
-  asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.cg.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];}"
-               : "+r"(to.x), "+r"(to.y), "+r"(to.z), "+r"(to.w)
-               : "l"(from), "r"(u32(wanted)));
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];}"
+      : "+r"(to.x), "+r"(to.y), "+r"(to.z), "+r"(to.w)
+      : "l"(from), "r"(u32(wanted)));
 }
 
 // Loads four 8x16-byte matrices. Lane l gives the address of row l % 8 of matrix l / 8, and

@@ -150,6 +150,8 @@ def decoding(backend, device):
             terms = [(noise(device, dtype, m, n), down, noise(device, torch.float32, n, 11)) for n in sizes]
             weights = [packed_weight(device, (n, 320)) for n in sizes]
             backend.project_4bit(x, [Projection(w, None, *more) for w, more in zip(weights, terms, strict=True)])
+        if "attention" not in backend.gpu.families:
+            continue  # torch's would serve, and racecheck reports races in cuDNN's
         for width, places in itertools.product(HEAD_WIDTHS, (21, 2100)):
             shapes = (3, 1), (1, 1), (1, 1), (1, places), (1, places)
             tensors = [noise(device, dtype, 2, *shape, width) for shape in shapes]

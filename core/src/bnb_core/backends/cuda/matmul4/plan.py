@@ -197,13 +197,16 @@ def lay_out(problems: Sequence[Problem], limits: Limits, most_tokens: Mapping[st
     groups, splits, rows, least = (each[grid] for each in (groups, splits, rows, least))
 
     k_warps, k_stages = _K_WARPS[k_shift], cover(k, WARP_K * _K_WARPS)[k_shift]
-    portable, tokens = IS_PORTABLE[tiling], TOKENS[tiling]
+    portable, turing, tokens = IS_PORTABLE[tiling], IS_TURING[tiling], TOKENS[tiling]
+    stored_tokens = np.where(tokens == 8, np.array([min(each.m, 8) for each in problems])[problem], tokens)
     # Where warps are few and tall, one more may give each of the four schedulers as many.
     row_warps = least + ((WARP_ROWS[tiling] > 32) & (least == 3) & (k_warps <= 2))
+    # Turing's warps hold a stage's activations in registers, as matmul4_turing.cu says.
+    token_sweeps = np.where(tokens == 8, 2, np.where(tokens <= 32, 4, 8))
+    row_warps = np.maximum(row_warps, turing * cover(stored_tokens, 2 * token_sweeps))
     covered_rows = np.maximum(rows, ROW_TILE * row_warps)
     warps = row_warps * k_warps + ~portable * np.where(rows * k_warps <= 256, 2, 4)
 
-    stored_tokens = np.where(tokens == 8, np.array([min(each.m, 8) for each in problems])[problem], tokens)
     granules = WARP_K // granule
     # The planes of weights and of scales are staggered, since neighbouring lanes write to different ones.
     w_plane, x_plane = 64 * (rows + portable), 128 * stored_tokens
@@ -217,7 +220,6 @@ def lay_out(problems: Sequence[Problem], limits: Limits, most_tokens: Mapping[st
     in_flight = np.maximum(3 + portable, np.floor(_RING_BYTES / (k_warps * w_plane)))
     useful = np.minimum(np.minimum(cover(k_stages, splits) + portable, 4), in_flight)
     # On Turing the stage in flight is in registers, so one slot is enough.
-    turing = IS_TURING[tiling]
     useful = np.where(turing, np.minimum(cover(k_stages, splits), 2), useful)
     staged_sums = 4 * k_warps * stored_tokens * (covered_rows + SUM_PADDING)
     # As many stages as fit with two CTAs on a multiprocessor, and with one.
