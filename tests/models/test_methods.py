@@ -117,6 +117,29 @@ def test_any_module(build, width):
     assert error(calibrated(dense, batches), dense, x) < 0.5 * error(quantized(dense), dense, x)
 
 
+def test_a_few_huge_tokens_do_not_drown_the_others():
+    dense, (x, *batches) = nn.Linear(WIDTH, 64), inputs(5)
+    without = error(calibrated(dense, batches), dense, x)
+    for batch in batches:
+        batch[:, 0, 7] = 3000
+    assert error(calibrated(dense, batches), dense, x) < 1.2 * without
+
+
+def test_a_residual_branch_undoes_errors_that_went_past_it():
+    """Its weight is zero, so it has no error of its own, and any other value can only come from the earlier layer's."""
+    dense, (x, *batches) = nn.Sequential(nn.Linear(WIDTH, WIDTH), Residual()), inputs(5)
+    nn.init.zeros_(dense[1].down.weight)
+    untouched = calibrated(dense, batches, skip="down")
+    assert error(calibrated(dense, batches), dense, x) < 0.98 * error(untouched, dense, x)
+
+
+def test_a_branch_that_is_scaled_gets_no_such_correction():
+    dense = Stack()
+    nn.init.zeros_(dense.blocks[1].down.weight)
+    model = bnb_core.dequantize(calibrated(dense, [(each, -1.0) for each in inputs(4)]))
+    assert not model.blocks[1].down.weight.any()
+
+
 def test_blocks_that_cannot_be_skipped_are_rerun():
     dense, (x, *batches) = LongSkip(), inputs(5)
     with pytest.warns(UserWarning, match="reruns all earlier ones"):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._torch.trees import tensors_in
 from ...formats.scale_search import LARGEST
 from ...formats.sizes import ceil_div
 from ...functional.four_bit import dequantize_4bit
@@ -60,6 +61,10 @@ def _stages(calls: _Calls, layers: Sequence[nn.Module]) -> list[list[_Group]]:
     return [ordered[first : first + size] for first in range(0, len(ordered), size)]
 
 
+def _first(result: Any) -> Tensor:
+    return next(iter(tensors_in(result)), torch.empty(0)).float()
+
+
 class _Calibration:
     """Two streams of activations: the original model's, and those of the model with all that is rounded so far."""
 
@@ -95,6 +100,25 @@ class _Calibration:
                 self._replay.run(self._original, 0, block)
         return _stages(calls, layers), {layer: len(calls.get(layer, ())) or 1 for layer in layers}
 
+    def _is_added(self, layer: nn.Module, block: nn.Module) -> bool:
+        """Whether the block's result is that of `layer` plus something else, as at the end of a residual branch."""
+        if layer is block or "weight" not in layer._parameters or not self._replay.skips:
+            return False
+        outputs: list[Tensor] = []
+
+        def result(factor: int) -> Tensor:
+            def scale(module: nn.Module, args: Any, output: Tensor) -> Tensor:
+                outputs.append(output)
+                return output * factor
+
+            with layer.register_forward_hook(scale):
+                return _first(self._replay.run(self._original, 0, block))
+
+        twice, once = result(2), result(1)
+        if len(outputs) != 2 or not twice.shape == once.shape == outputs[0].shape:
+            return False
+        return bool((twice - once - outputs[0]).abs().median() < outputs[0].abs().median() / 8)
+
     def _rounded(self, block: nn.Module) -> contextlib.AbstractContextManager[None]:
         return substituted(block, lambda tensor: self._decoded.get(id(tensor), tensor))
 
@@ -107,12 +131,12 @@ class _Calibration:
             layer: LayerMoments(dense_weights(layer)["weight"]) if "weight" in layer._parameters else Routed()
             for layer in layers
         }
+        closes = last and len(layers) == 1 and self._is_added(layers[0], block)
         for index, batch in enumerate(replay.batches):
             with _watching(layers, None if last else enough) as originals:
-                if replay.skips:
-                    replay.run(self._original, index, block, finish=last)
-            with _watching(layers, enough) as calls, self._rounded(block):
-                replay.run(self._quantized, index, block)
+                wanted = replay.run(self._original, index, block, finish=last) if replay.skips else None
+            with _watching(layers, None if closes else enough) as calls, self._rounded(block):
+                result = replay.run(self._quantized, index, block)
             for layer, arguments in calls.items():
                 sums, twins = seen[layer], originals.get(layer, [])
                 for number, args in enumerate(arguments):
@@ -120,7 +144,9 @@ class _Calibration:
                         sums.add(*args)
                     else:
                         y = batch.without_padding(twins[number][0]) if len(twins) == len(arguments) else None
-                        sums.add(batch.without_padding(args[0]), y)
+                        is_whole = closes and len(arguments) == len(twins) == 1
+                        shortfall = batch.without_padding(_first(wanted) - _first(result)) if is_whole else None
+                        sums.add(batch.without_padding(args[0]), y, shortfall)
         return seen
 
     def _round(self, module: nn.Module, seen: LayerMoments | Routed) -> Rounded:

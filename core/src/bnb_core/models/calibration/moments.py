@@ -47,6 +47,15 @@ def _damped(gram: Tensor, tokens: int) -> Tensor:
     return matrix
 
 
+def _to_median(rows: Tensor) -> Tensor:
+    """A column of factors that shorten the longer rows to the median length of those that are not zero.
+
+    A few tokens, such as a text's first, have activations thousands of times as large, and would drown all others.
+    """
+    lengths = rows.norm(dim=1, keepdim=True)
+    return (lengths.where(lengths > 0, torch.nan).nanmedian() / lengths).nan_to_num(1).clamp(max=1)
+
+
 class LayerMoments:
     """Sums over the inputs x that a linear layer gets in the quantized model, and y in the original one."""
 
@@ -54,16 +63,23 @@ class LayerMoments:
         self.tokens = 0
         self._gram = weight.new_zeros(weight.shape[1], weight.shape[1], dtype=torch.float32)  # xᵀx
         self._drift = torch.zeros_like(self._gram)  # xᵀ(y - x)
+        self._shortfall: Tensor | None = None
 
-    def add(self, x: Tensor, y: Tensor | None) -> None:
+    def add(self, x: Tensor, y: Tensor | None, shortfall: Tensor | None = None) -> None:
+        """`shortfall` is what the block's result lacks of the original's, if the layer's result is added to that."""
         x = x.to(self._gram)
+        factors = _to_median(x)
+        scaled = x * factors
         self.tokens += len(x)
-        self._gram.addmm_(x.T, x)
+        self._gram.addmm_(scaled.T, scaled)
         if y is not None and y.shape == x.shape:
             drift = y.to(x) - x
             # Where a router has chosen differently, the two rows are not the same token.
             same = drift.square().sum(1, keepdim=True) < x.square().sum(1, keepdim=True) / 2
-            self._drift.addmm_(x.T, drift.where(same, 0.0))
+            self._drift.addmm_(scaled.T, (drift * factors).where(same, 0.0))
+        if shortfall is not None:
+            term = scaled.T @ (shortfall * _to_median(shortfall) * factors).nan_to_num(0, 0, 0)
+            self._shortfall = term if self._shortfall is None else self._shortfall.add_(term)
 
     @property
     def is_informative(self) -> bool:
@@ -78,7 +94,11 @@ class LayerMoments:
     def corrected(self, weight: Tensor) -> Tensor:
         """The float32 weight that best turns x into the original layer's results, and so undoes earlier errors."""
         factor, failed = torch.linalg.cholesky_ex(self.matrices(0, 1)[0])
-        change = torch.cholesky_solve(self._drift @ weight.T / self._gram.diagonal().mean(), factor)
+        missing = self._drift @ weight.T
+        if self._shortfall is not None:
+            # It also has the errors that went past this layer. Undoing half of those fits the calibration's text less.
+            missing.lerp_(self._shortfall, 0.5)
+        change = torch.cholesky_solve(missing / self._gram.diagonal().mean(), factor)
         return weight if failed else weight + change.T
 
 
