@@ -12,6 +12,7 @@ assert hasattr(torch.ops.bnb_core, "dequantize_4bit"), "the operators are not re
 # These are imported only on request, and bring the compiler, or transformers or DTensor, which import it.
 on_request = "bnb_core.hf", "bnb_core.cli.jobs", "bnb_core.models.sharding"
 on_request += "bnb_core.models.optimize", "bnb_core._torch.compiler"
+on_request += "bnb_core._torch.decoding", "bnb_core._torch.overwriting"
 packages = [bnb_core]
 for package in packages:
     for module in pkgutil.iter_modules(getattr(package, "__path__", []), f"{package.__name__}."):
