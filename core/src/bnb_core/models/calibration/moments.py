@@ -52,7 +52,7 @@ def _to_median(rows: Tensor) -> Tensor:
 
     A few tokens, such as a text's first, have activations thousands of times as large, and would drown all others.
     """
-    lengths = rows.norm(dim=1, keepdim=True)
+    lengths: Tensor = rows.norm(dim=1, keepdim=True)
     return (lengths.where(lengths > 0, torch.nan).nanmedian() / lengths).nan_to_num(1).clamp(max=1)
 
 
