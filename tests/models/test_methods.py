@@ -133,6 +133,21 @@ def test_a_residual_branch_undoes_errors_that_went_past_it():
     assert error(calibrated(dense, batches), dense, x) < 0.98 * error(untouched, dense, x)
 
 
+@pytest.mark.parametrize("width", [64, 32])
+def test_a_sibling_does_not_get_the_correction_of_another(width):
+    class Heads(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.large, self.small = nn.Linear(WIDTH, 64), nn.Linear(WIDTH, width)
+
+        def forward(self, x):
+            return self.large(x), self.small(x)
+
+    dense = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), Heads())
+    nn.init.zeros_(dense[2].small.weight)
+    assert not bnb_core.dequantize(calibrated(dense, inputs(4)))[2].small.weight.any()
+
+
 def test_a_branch_that_is_scaled_gets_no_such_correction():
     dense = Stack()
     nn.init.zeros_(dense.blocks[1].down.weight)

@@ -80,7 +80,7 @@ class _Calibration:
         with replay.resident(block):
             stages, counts = self._plan(block, layers)
             for stage in stages:
-                seen = self._observe(block, [group[0] for group in stage], counts, last=stage is stages[-1])
+                seen = self._observe(block, stage, counts, last=stage is stages[-1])
                 for group in stage:
                     results.update({module: self._round(module, seen[group[0]]) for module in group})
                 del seen
@@ -123,15 +123,16 @@ class _Calibration:
         return substituted(block, lambda tensor: self._decoded.get(id(tensor), tensor))
 
     def _observe(
-        self, block: nn.Module, layers: Sequence[nn.Module], counts: Mapping[nn.Module, int], last: bool
+        self, block: nn.Module, stage: Sequence[_Group], counts: Mapping[nn.Module, int], last: bool
     ) -> dict[nn.Module, LayerMoments | Routed]:
-        """The inputs of `layers`, over all batches. The `last` stage also takes the original stream past the block."""
+        """The inputs of each group's first layer. The `last` stage also takes the original stream past the block."""
+        layers = [group[0] for group in stage]
         replay, enough = self._replay, {layer: counts[layer] for layer in layers}
         seen = {
             layer: LayerMoments(dense_weights(layer)["weight"]) if "weight" in layer._parameters else Routed()
             for layer in layers
         }
-        closes = last and len(layers) == 1 and self._is_added(layers[0], block)
+        closes = last and sum(map(len, stage)) == 1 and self._is_added(layers[0], block)
         for index, batch in enumerate(replay.batches):
             with _watching(layers, None if last else enough) as originals:
                 wanted = replay.run(self._original, index, block, finish=last) if replay.skips else None
