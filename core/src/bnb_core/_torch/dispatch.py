@@ -12,6 +12,8 @@ from torch.nn import Parameter
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _disable_current_modes
 
+# An autograd function that serves one level of `torch.func`, and spends no microseconds looking for the others.
+PlainFunction = torch.autograd.function._SingleLevelFunction
 below_autograd = torch._C._AutoDispatchBelowAutograd
 # False for a batch of gradients (`is_grads_batched`), and for a tensor that has outlived a transform of `torch.func`.
 has_storage = torch._C._has_storage
@@ -55,13 +57,8 @@ def has_tangents() -> bool:
     return forward_ad._current_level >= 0
 
 
-def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without the microseconds that it spends looking for `torch.func`."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
-
-
 def apply_in_dispatcher(apply: Callable[..., Any], run: Callable[..., Tensor], *args: Any) -> Any:
-    """`apply(run, *args)`, from `quick_apply`, for an operator's autograd kernel, where `run` dispatches further.
+    """`apply(run, *args)`, of a `PlainFunction`, for an operator's autograd kernel, where `run` dispatches further.
 
     torch would refuse inside `torch.func.grad` or `jvp`. Each of those reaches the kernel in its turn, so the function
     serves one of them, and leaves differentiation on for the rest.

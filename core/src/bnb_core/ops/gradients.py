@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._torch.autocast import without_autocast
-from .._torch.dispatch import has_tangents, quick_apply, saves_on_cpu, unwrap_if_dead, version_of
+from .._torch.dispatch import PlainFunction, has_tangents, saves_on_cpu, unwrap_if_dead, version_of
 
 
 class Derivative(NamedTuple):
@@ -80,7 +80,7 @@ def _kept(ctx: Any) -> tuple[Derivative, list[Any], Any]:
     return derivative, args, bias_form
 
 
-class _Differentiable(torch.autograd.Function):
+class _Differentiable(PlainFunction):
     """Takes the function that computes the operator, its derivative, and then its arguments."""
 
     @staticmethod
@@ -121,4 +121,4 @@ class _Differentiable(torch.autograd.Function):
         return total
 
 
-differentiable = quick_apply(_Differentiable)
+differentiable = _Differentiable.apply
