@@ -50,7 +50,7 @@ jobs:
       - name: Install the wheels, and only their dependencies from an index
         run: |
           python -m pip install -r requirements-dev.txt dist/bnb_core-*.whl dist/bitsandbytes-*.whl
-          python -m pip install --no-index --find-links dist --only-binary :all: "bnb-core[cuda]" bnb-cpu
+          python -m pip install --no-index --find-links dist --only-binary :all: "bnb-core[cuda]" bnb-cpu bnb-triton
         env:
           PIP_EXTRA_INDEX_URL: ${{ vars.TORCH_CPU_INDEX }}
       - name: Check that the core accepts each CUDA plugin
