@@ -78,7 +78,7 @@ def test_with_text(command, saved, text, tmp_path, device, kind):
     found = bnb_core.evaluate(expected, load(saved(kind), device), held_out)
     reported = float(re.search(r"KL divergence +(\S+)", out)[1])
     assert reported == pytest.approx(found.kl_divergence, abs=1e-4)
-    assert f"Perplexity      {found.perplexity:.1f}"[:-2] in out
+    assert float(re.search(r"Perplexity +([\d.]+)", out)[1]) == pytest.approx(found.perplexity, rel=1e-3)
 
 
 def test_a_model_that_generates_nothing_is_calibrated_on_all_the_text(command, saved, text, tmp_path):
