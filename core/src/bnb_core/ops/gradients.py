@@ -121,4 +121,4 @@ class _Differentiable(PlainFunction):
         return total
 
 
-differentiable = _Differentiable.apply
+differentiable: Callable[..., Any] = _Differentiable.apply  # type: ignore[attr-defined]
