@@ -26,7 +26,7 @@ from .bound import GAINS as GAINS
 from .bound import Launch, bind_sum, product_of
 from .bound import pack_weight as pack_weight
 from .cost import by_estimate
-from .large_plan import LargePlan
+from .large_plan import LargePlan, token_tiles
 from .plan import Limits, Plan, Problem
 from .planner import Planner
 from .transposed_plan import TransposedPlan
@@ -206,7 +206,7 @@ class Matmul4Launcher:
         if isinstance(plan, LargePlan):
             return large_launch.bind(gpu, self.limits, plan, form.problem(m), dtype, quant_type, new_result)
 
-        token_tiles = ceil_div(m, tokens) if experts == 1 else min(m, m // tokens + experts)
+        tiles = token_tiles(form.problem(m), tokens)
         bind = partial(
             gpu.kernel(name).bind,
             x=...,
@@ -221,11 +221,11 @@ class Matmul4Launcher:
         )
         if plan is None:
             return Launch(
-                new_result, bind((ceil_div(n, GENERAL_THREADS // 32) * token_tiles, 1, 1), GENERAL_THREADS, out=...)
+                new_result, bind((ceil_div(n, GENERAL_THREADS // 32) * tiles, 1, 1), GENERAL_THREADS, out=...)
             )
 
         dependent = gpu.has_dependent_launch
-        grid = token_tiles, plan.groups, plan.splits
+        grid = tiles, plan.groups, plan.splits
         bind = partial(
             bind, grid, plan.threads, plan.shared_bytes, dependent, gain=GAINS[quant_type], geometry=plan.geometry
         )
