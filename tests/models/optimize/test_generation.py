@@ -487,3 +487,16 @@ def test_a_block_is_four_products_and_one_attention(device, dtype, monkeypatch):
     products = [name.split(".")[1] for name in names if name.startswith("bnb_core")]
     assert products == ["project_4bit", "attend", "project_4bit", "project_4bit", "project_4bit"]
     assert not [name for name in names if "linear" in name]
+
+
+def test_a_generate_of_the_models_own_keeps_its_stopping_criteria(llama):
+    class Brief(transformers.LlamaForCausalLM):
+        def generate(self, *args, stopping_criteria=None, **kwargs):
+            return super().generate(*args, stopping_criteria=stopping_criteria or [Recorder()], **kwargs)
+
+    llama[0].__class__ = Brief
+    plain, fast = optimized(llama[0])
+    expected, found = generate(plain), generate(fast)
+    assert len(found.logits) == 4
+    assert_same(found, expected)
+    assert "generate of its own" in decoder(fast).obstacle

@@ -29,6 +29,8 @@ def kind_obstacle(model: Any) -> str | None:
     """Why no call of `generate` is faster for this model of transformers."""
     if model.config.is_encoder_decoder:
         return "it has an encoder"
+    if type(model).generate.__module__ != "transformers.generation.utils":  # it would see our stopping criterion
+        return "its class has a generate of its own"
     if not getattr(model, "_can_compile_fullgraph", False):
         return "transformers does not declare its step free of Python's decisions"
     if (attention := model.config.get_text_config(decoder=True)._attn_implementation) not in ("sdpa", "eager"):
