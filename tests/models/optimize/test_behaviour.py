@@ -227,3 +227,11 @@ def test_other_instances_are_left_alone():
 def test_refusals(make, options, error, message):
     with pytest.raises(error, match=message):
         bnb_core.optimize(make(), **options)
+
+
+def test_a_later_patch_of_the_classes_forward_is_heeded(monkeypatch):
+    plain, fast = pair(adapted(), None)
+    kind = type(plain.get_base_model())
+    original = kind.forward
+    monkeypatch.setattr(kind, "forward", lambda model, **inputs: original(model, **inputs, num_items_in_batch=3))
+    assert_same_step(plain, fast)

@@ -500,3 +500,9 @@ def test_a_generate_of_the_models_own_keeps_its_stopping_criteria(llama):
     assert len(found.logits) == 4
     assert_same(found, expected)
     assert "generate of its own" in decoder(fast).obstacle
+
+
+def test_a_later_patch_of_the_classes_generate_is_heeded(llama, monkeypatch):
+    original = transformers.LlamaForCausalLM.generate
+    monkeypatch.setattr(type(llama[1]), "generate", lambda model, **options: original(model, **options | FORCED))
+    assert_same(generate(llama[1]), generate(llama[0]))

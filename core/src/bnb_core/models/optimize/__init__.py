@@ -83,7 +83,7 @@ def _model_forward(original: Callable[..., Any]) -> Callable[..., Any]:
             return without_gradients(model, args, kwargs)
         _adopt_checkpoints(model)
         if kwargs.get("labels") is None or not isinstance(vars(model).get("_loss_function"), loss.CausalLoss):
-            return original(model, *args, **kwargs)
+            return type(model).forward(model, *args, **kwargs)
         # By default transformers fills a cache even in training, which would keep the blocks from being compiled.
         # With `position_ids`, the cache decides whether sequences count as packed.
         unasked = all(kwargs.get(name) is None for name in ("use_cache", "past_key_values", "cache", "position_ids"))
@@ -92,7 +92,7 @@ def _model_forward(original: Callable[..., Any]) -> Callable[..., Any]:
         model.loss_function.was_passed_over = True
         token = loss.to_defer.set(None if loss.head_obstacle(model) else model.get_output_embeddings())
         try:
-            return original(model, *args, **kwargs)
+            return type(model).forward(model, *args, **kwargs)
         finally:
             loss.to_defer.reset(token)
 

@@ -66,7 +66,7 @@ def _generate(original: Callable[..., Any], decoder: Decoder) -> Callable[..., A
 
         if obstacle := model_obstacle(model, decoder) or _call_obstacle(option):
             decoder.tokens, decoder.recordings, decoder.obstacle = 0, 0, obstacle
-            return original(model, *args, **kwargs)
+            return type(model).generate(model, *args, **kwargs)
         # A static cache is a request for speed. It stays if the caller gets to see it.
         is_static = option("cache_implementation") == "static" and not option("return_dict_in_generate")
         if is_static and not option("compile_config") and not state_obstacle(model):
@@ -82,7 +82,7 @@ def _generate(original: Callable[..., Any], decoder: Decoder) -> Callable[..., A
             kwargs["stopping_criteria"] = criteria
         token = serving.set(session.serve)
         try:
-            return original(model, *args, **kwargs)
+            return type(model).generate(model, *args, **kwargs)
         finally:
             serving.reset(token)
             session.close()
