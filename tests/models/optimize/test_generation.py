@@ -506,3 +506,16 @@ def test_a_later_patch_of_the_classes_generate_is_heeded(llama, monkeypatch):
     original = transformers.LlamaForCausalLM.generate
     monkeypatch.setattr(type(llama[1]), "generate", lambda model, **options: original(model, **options | FORCED))
     assert_same(generate(llama[1]), generate(llama[0]))
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [("Starcoder2Config", {"residual_dropout": 0.3}), ("MixtralConfig", {"router_jitter_noise": 0.3})],
+    ids=["dropout", "jitter"],
+)
+def test_noise_that_is_no_module_takes_the_ordinary_path_in_training(device, name, sizes):
+    if name == "MixtralConfig" and transformers.__version__ < "5":
+        pytest.skip("needs transformers 5")
+    models = [model.train() for model in optimized(built(name, device, **sizes), None)]
+    assert_same(*(generate(model, do_sample=True) for model in models))
+    assert "call eval() first" in decoder(models[1]).obstacle

@@ -51,7 +51,7 @@ def state_obstacle(model: nn.Module) -> str | None:
     for module in modules[1:]:
         if has_foreign_forward(module) or _has_hooks(module):
             return f"a {type(module).__name__} in it has hooks, or is offloaded"
-        if module.training and (module.p if isinstance(module, nn.Dropout) else _checkpoints(module)):
+        if module.training and (module.p if isinstance(module, nn.Dropout) else _draws_or_checkpoints(module)):
             return "it drops out or checkpoints, as in training; call eval() first"
     return None
 
@@ -68,8 +68,11 @@ def _has_hooks(module: nn.Module) -> bool:
     return bool(hooks) and not all(getattr(each, "__name__", "").startswith(_IDLE_HOOKS) for each in hooks)
 
 
-def _checkpoints(module: nn.Module) -> bool:
-    return bool(vars(module).get("gradient_checkpointing") or vars(module).get("attention_dropout"))
+def _draws_or_checkpoints(module: nn.Module) -> bool:
+    """Many of transformers' modules hold only the rate of their dropout, or of a router's jitter."""
+    space = vars(module)
+    rates = (each for name, each in space.items() if type(each) is float and ("drop" in name or "jitter" in name))
+    return bool(space.get("gradient_checkpointing")) or any(rates)
 
 
 def layer_number(block: nn.Module) -> int | None:
