@@ -519,3 +519,19 @@ def test_noise_that_is_no_module_takes_the_ordinary_path_in_training(device, nam
     models = [model.train() for model in optimized(built(name, device, **sizes), None)]
     assert_same(*(generate(model, do_sample=True) for model in models))
     assert "call eval() first" in decoder(models[1]).obstacle
+
+
+def test_a_callback_changes_the_config(device, monkeypatch):
+    """A graph holds the config's values as they were, where the stand-in would read them again."""
+    plain, fast = optimized(built("MistralConfig", device), None)
+
+    def narrow(tokens, scores):
+        if tokens.shape[1] == 11:
+            running.config.sliding_window = 2
+        return scores
+
+    outputs = []
+    for running in plain, fast:
+        outputs.append(generate(running, logits_processor=[narrow]))
+    assert_same(*outputs)
+    assert decoder(fast).recordings == 2

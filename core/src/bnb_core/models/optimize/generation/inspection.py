@@ -86,7 +86,7 @@ class Snapshot:
 
     def __init__(self, model: nn.Module) -> None:
         spaces = [vars(each) for each in modules_in(model)]
-        spaces += [vars(each) for each in _states(spaces)]
+        spaces += [vars(each) for each in (*_states(spaces), *_configs(spaces))]
         inner = [each for space in spaces for name, each in space.items() if _is_read(name, each)]
         self._live: list[Any] = [*spaces, *inner]
         self._copies = [each.copy() for each in self._live]
@@ -112,6 +112,12 @@ def _states(spaces: list[dict[str, Any]]) -> list[Any]:
     with plain_tensors():
         states = [getattr(each, "quant_state", None) for space in spaces for each in space["_parameters"].values()]
     return [each for state in states if state is not None for each in (state, state.state2) if each is not None]
+
+
+def _configs(spaces: list[dict[str, Any]]) -> list[Any]:
+    """Those of transformers, which many modules share."""
+    configs = {id(each): each for space in spaces if (each := space.get("config")) is not None}
+    return [each for each in configs.values() if hasattr(each, "__dict__")]
 
 
 def _is_read(name: str, value: Any) -> bool:
