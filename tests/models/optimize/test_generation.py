@@ -535,3 +535,11 @@ def test_a_callback_changes_the_config(device, monkeypatch):
         outputs.append(generate(running, logits_processor=[narrow]))
     assert_same(*outputs)
     assert decoder(fast).recordings == 2
+
+
+def test_explain_knows_of_a_forward_that_was_replaced_before_the_call(llama):
+    """As accelerate replaces it, for a `device_map` of several devices."""
+    llama[0].forward = torch.no_grad()(llama[0].forward)
+    fast = bnb_core.optimize(llama[0], compiler=None)
+    generate(fast)
+    assert "replaced its forward" in bnb_core.explain(fast).obstacles["generate"]

@@ -82,10 +82,13 @@ def _generate(original: Callable[..., Any], decoder: Decoder) -> Callable[..., A
             kwargs["stopping_criteria"] = criteria
         token = serving.set(session.serve)
         try:
-            return type(model).generate(model, *args, **kwargs)
+            output = type(model).generate(model, *args, **kwargs)
         finally:
             serving.reset(token)
             session.close()
+        if not session.has_begun:
+            decoder.obstacle = "something else has replaced its forward, as a device_map of several devices does"
+        return output
 
     vars(generate)["decoder"] = decoder
     return generate

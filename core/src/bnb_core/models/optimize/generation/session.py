@@ -59,6 +59,11 @@ class Session:
         self._layer_number = functools.cache(layer_number)
         decoder.tokens, decoder.recordings, decoder.obstacle = 0, 0, None
 
+    @property
+    def has_begun(self) -> bool:
+        """Whether a call of the model has reached it."""
+        return self._output is not None
+
     def __call__(self, input_ids: Tensor, scores: object, **kwargs: Any) -> Tensor:
         """As a stopping criterion, it hears of each token before the host waits for it. It stops nothing."""
         if self._span and self._left != 0:
