@@ -235,3 +235,10 @@ def test_a_later_patch_of_the_classes_forward_is_heeded(monkeypatch):
     original = kind.forward
     monkeypatch.setattr(kind, "forward", lambda model, **inputs: original(model, **inputs, num_items_in_batch=3))
     assert_same_step(plain, fast)
+
+
+def test_logits_may_be_read_after_the_model_has_been_cast():
+    plain, fast = pair(adapted(), None)
+    logits = fast(**batch()).logits
+    fast.to(torch.bfloat16)
+    torch.testing.assert_close(logits + 0, plain(**batch()).logits)

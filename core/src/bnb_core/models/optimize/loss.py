@@ -81,6 +81,7 @@ def head_forward(head: nn.Linear, x: Tensor) -> Tensor:
     if not is_compiling() and to_defer.get() is head and x.requires_grad and torch.is_grad_enabled():
         dtype = autocast_dtype(x) or (x.dtype if x.dtype is head.weight.dtype else None)
         if dtype and x.device == head.weight.device and not is_watched():
-            bias = None if head.bias is None else head.bias.to(dtype)
-            return deferred_linear(x.to(dtype), head.weight.to(dtype), bias)
+            # A detached parameter keeps its values when the model is cast or moved.
+            bias = None if head.bias is None else head.bias.detach().to(dtype)
+            return deferred_linear(x.to(dtype), head.weight.detach().to(dtype), bias)
     return type(head).forward(head, x)
