@@ -7,10 +7,13 @@ import torch
 from peft import get_peft_model
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from transformers import Gemma3Config, Gemma3ForConditionalGeneration
 
 import bnb_core
 from bnb_core.models.optimize.blocks import family_of
 from models.optimize.families import (
+    DECODER,
+    SIZES,
     adapt,
     adapted,
     assert_same_step,
@@ -237,3 +240,13 @@ def test_float16_with_a_loss_scaler(device, compiler):
     scaler.update()
     assert scaler.get_scale() == 2**29
     assert all(map(torch.equal, before, trained))
+
+
+def test_a_model_with_a_vision_tower_fills_no_cache_either():
+    """Its `use_cache` is in the config of its text model."""
+    text = {**DECODER, "num_hidden_layers": 1}
+    vision = {**SIZES, "num_hidden_layers": 1, "image_size": 8, "patch_size": 4}
+    config = Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4, image_token_index=2)
+    plain, fast = pair(adapt(bnb_core.quantize(Gemma3ForConditionalGeneration(config), progress=False)))
+    assert_same_step(plain, fast)
+    assert graphs(fast) == 1

@@ -87,7 +87,7 @@ def _model_forward(original: Callable[..., Any]) -> Callable[..., Any]:
         # By default transformers fills a cache even in training, which would keep the blocks from being compiled.
         # With `position_ids`, the cache decides whether sequences count as packed.
         unasked = all(kwargs.get(name) is None for name in ("use_cache", "past_key_values", "cache", "position_ids"))
-        if unasked and len(args) <= 1 and getattr(model.config, "use_cache", False):
+        if unasked and len(args) <= 1 and _fills_cache(model.config):
             kwargs["use_cache"] = False
         model.loss_function.was_passed_over = True
         token = loss.to_defer.set(None if loss.head_obstacle(model) else model.get_output_embeddings())
@@ -97,6 +97,11 @@ def _model_forward(original: Callable[..., Any]) -> Callable[..., Any]:
             loss.to_defer.reset(token)
 
     return forward
+
+
+def _fills_cache(config: Any) -> bool:
+    """A model with a vision tower leaves that to the config of its text model."""
+    return any(getattr(each, "use_cache", False) for each in (config, getattr(config, "text_config", None)))
 
 
 def _adopt_checkpoints(owner: nn.Module) -> None:
