@@ -7,10 +7,11 @@ import io
 import pytest
 import torch
 from peft import IA3Config, PeftModel, get_peft_model, prepare_model_for_kbit_training
-from transformers import T5Config, T5ForConditionalGeneration
+from transformers import Gemma3nForCausalLM, Gemma3nTextConfig, T5Config, T5ForConditionalGeneration
 
 import bnb_core
 from models.optimize.families import (
+    DECODER,
     adapt,
     adapted,
     assert_same_step,
@@ -242,3 +243,14 @@ def test_logits_may_be_read_after_the_model_has_been_cast():
     logits = fast(**batch()).logits
     fast.to(torch.bfloat16)
     torch.testing.assert_close(logits + 0, plain(**batch()).logits)
+
+
+def test_layers_that_share_keys_and_values_keep_their_cache():
+    config = Gemma3nTextConfig(
+        **DECODER, num_hidden_layers=4, num_kv_shared_layers=2, layer_types=["sliding_attention", "full_attention"] * 2,
+        activation_sparsity_pattern=[0.0] * 4, vocab_size_per_layer_input=200, hidden_size_per_layer_input=64,
+    )  # fmt: skip
+    model = bnb_core.quantize(Gemma3nForCausalLM(config), skip="altup", progress=False)
+    plain, fast = pair(adapt(model, target_modules=["q_proj", "v_proj"]).eval(), None)
+    assert_same_step(plain, fast)
+    assert fast(**batch()).keys() == plain(**batch()).keys()

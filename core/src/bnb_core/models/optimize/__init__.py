@@ -87,7 +87,7 @@ def _model_forward(original: Callable[..., Any]) -> Callable[..., Any]:
         # By default transformers fills a cache even in training, which would keep the blocks from being compiled.
         # With `position_ids`, the cache decides whether sequences count as packed.
         unasked = all(kwargs.get(name) is None for name in ("use_cache", "past_key_values", "cache", "position_ids"))
-        if unasked and len(args) <= 1 and _fills_cache(model.config):
+        if unasked and len(args) <= 1 and _fills_idle_cache(model.config):
             kwargs["use_cache"] = False
         model.loss_function.was_passed_over = True
         token = loss.to_defer.set(None if loss.head_obstacle(model) else model.get_output_embeddings())
@@ -99,9 +99,12 @@ def _model_forward(original: Callable[..., Any]) -> Callable[..., Any]:
     return forward
 
 
-def _fills_cache(config: Any) -> bool:
+def _fills_idle_cache(config: Any) -> bool:
     """A model with a vision tower leaves that to the config of its text model."""
-    return any(getattr(each, "use_cache", False) for each in (config, getattr(config, "text_config", None)))
+    configs = config, getattr(config, "text_config", None)
+    # In transformers 4, layers that share keys and values find them in the cache.
+    is_read = any(getattr(each, "num_kv_shared_layers", 0) for each in configs)
+    return not is_read and any(getattr(each, "use_cache", False) for each in configs)
 
 
 def _adopt_checkpoints(owner: nn.Module) -> None:
