@@ -4,7 +4,13 @@ import random
 
 import torch
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForMaskedLM, AutoModelForSeq2SeqLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForMaskedLM,
+    AutoModelForSeq2SeqLM,
+    PreTrainedTokenizerFast,
+)
 
 from hf import tiny
 
@@ -13,6 +19,11 @@ TEMPLATE = "{% for each in messages %}{{ each.role }} {{ each.content }}</s>{% e
 _OTHERS = {
     "t5": (AutoModelForSeq2SeqLM, {"d_model": 64, "d_ff": 128, "num_layers": 2, "decoder_start_token_id": 0}),
     "bert": (AutoModelForMaskedLM, {"hidden_size": 96, "intermediate_size": 128, "num_hidden_layers": 2}),
+    # It has linear layers outside its blocks, as every model with a vision tower does.
+    "opt": (
+        AutoModelForCausalLM,
+        {"hidden_size": 96, "ffn_dim": 64, "num_hidden_layers": 2, "word_embed_proj_dim": 64},
+    ),
 }
 
 

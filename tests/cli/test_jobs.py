@@ -65,7 +65,7 @@ def test_shards_do_not_grow_with_the_depth(command, tmp_path):
     assert_same(load(tmp_path / "out"), bnb_core.quantize(load(tmp_path / "deep"), method="search"))
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "t5", "gpt_oss"])
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "t5", "gpt_oss", "opt"])
 def test_with_text(command, saved, text, tmp_path, device, kind):
     options = "--calibration", text, "--device", device, "--samples", 14, "--length", 32
     status, out, err = command("quantize", saved(kind), tmp_path / "out", *options)

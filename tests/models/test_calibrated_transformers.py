@@ -61,3 +61,16 @@ def test_experts_that_saw_few_tokens_are_searched():
         for each in ((layer.weight, layer.quant_state), F.search_4bit(stack, compress_statistics=True))
     )
     assert (found < 1.005 * searched).sum() == 6
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_model_that_is_partly_quantized(device, bits):
+    dense, held_out = build("llama"), [batch("llama")]
+    partly = quantized(dense, device, bits=bits, skip="mlp")
+    best = quantized(partly, device, method="calibrated", calibration=[batch("llama")])
+    before, nearest, best = (
+        bnb_core.evaluate(each, dense, held_out, progress=False).layer_errors
+        for each in (partly, quantized(partly, device), best)
+    )
+    assert {name: best[name] for name in before} == pytest.approx(before)
+    assert all(best[name] < nearest[name] for name in best if name.endswith("up_proj"))

@@ -42,7 +42,9 @@ def substituted(block: nn.Module, substitute: Source, but: Container[nn.Module] 
     try:
         for table, name, tensor in slots:
             if (new := substitute(tensor)) is not tensor:
-                table[name] = nn.Parameter(new, False) if isinstance(tensor, nn.Parameter) else new  # type: ignore[assignment]
+                # A quantized weight is still a parameter after a move.
+                is_bare = isinstance(tensor, nn.Parameter) and not isinstance(new, nn.Parameter)
+                table[name] = nn.Parameter(new, False) if is_bare else new  # type: ignore[assignment]
         yield
     finally:
         for table, name, tensor in slots:
