@@ -128,3 +128,29 @@ def test_upstream_gets_the_same_perplexity(command, saved, text, tmp_path, devic
     assert (model.model.layers[0].mlp.up_proj.quant_state.scales().plain() < 0).any()
     assert version == upstream.VERSION
     assert math.exp(float(loss)) == pytest.approx(math.exp(model(ids, labels=ids).loss.item()), rel=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "key", "sizes"),
+    [
+        ("t5", torch.float16, "encoder.block.1.layer.1.DenseReluDense.wo.weight", {"num_layers": 2, "d_ff": 64}),
+        (
+            "ernie4_5_moe",
+            torch.bfloat16,
+            "model.layers.1.mlp.gate.weight",
+            {"num_hidden_layers": 2, "intermediate_size": 64, "moe_intermediate_size": 64, "moe_num_experts": 8},
+        ),
+    ],
+)
+def test_weights_that_a_model_keeps_in_float32_are_not_rounded(command, tmp_path, kind, dtype, key, sizes):
+    config = transformers.AutoConfig.for_model(kind, vocab_size=96, hidden_size=80, **sizes)
+    auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    auto.from_config(config, dtype=dtype).save_pretrained(tmp_path / "model")
+    model = load(tmp_path / "model")
+    if model.get_parameter(key).dtype is not torch.float32:
+        pytest.skip("this transformers loads it in 16 bits")
+    exact = torch.randn_like(model.get_parameter(key))
+    model.get_parameter(key).data = exact
+    model.save_pretrained(tmp_path / "model")
+    assert command("quantize", tmp_path / "model", tmp_path / "out", "--device", "cpu")[0] == 0
+    assert torch.equal(load(tmp_path / "out").get_parameter(key), exact)

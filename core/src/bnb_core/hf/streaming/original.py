@@ -5,7 +5,8 @@ import copy
 import functools
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -126,6 +127,19 @@ def _places(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, str]]:
             yield prefix + name, "cpu"
 
 
+def _keep_in_float32(model: Any, weights: Iterable[Any]) -> None:
+    """transformers loads some weights in float32, such as routers, but would round those among offloaded `weights`."""
+    dtype = model.config.dtype
+    lenient = model._keep_in_fp32_modules if dtype is torch.float16 else None
+    strict = model._keep_in_fp32_modules_strict if dtype in (torch.float16, torch.bfloat16) else None
+    index: dict[str, Any] = next((each.dataset.index for each in weights), {})
+    for key, parameter in model.named_parameters():
+        if key in index and any(fnmatchcase(key, f"*{each}*") for each in (*(lenient or ()), *(strict or ()))):
+            parameter.data = parameter.data.float()
+            if "safetensors_file" in index[key]:  # a copy in scratch space is in float32 already
+                index[key]["dtype"] = "float32"
+
+
 class Original:
     """A `model` whose blocks' parameters are on the meta device, and can be `read` one at a time.
 
@@ -142,6 +156,7 @@ class Original:
         for module in self.model.modules():
             vars(module).pop("forward", None)
         vars(self.model).pop("hf_device_map", None)
+        _keep_in_float32(self.model, (weights for _, weights in offloaded))
         self._readers = {
             id(parameter): functools.partial(weights.__getitem__, name)
             for module, weights in offloaded
