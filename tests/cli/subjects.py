@@ -19,6 +19,17 @@ TEMPLATE = "{% for each in messages %}{{ each.role }} {{ each.content }}</s>{% e
 _OTHERS = {
     "t5": (AutoModelForSeq2SeqLM, {"d_model": 64, "d_ff": 128, "num_layers": 2, "decoder_start_token_id": 0}),
     "bert": (AutoModelForMaskedLM, {"hidden_size": 96, "intermediate_size": 128, "num_hidden_layers": 2}),
+    "gemma4_text": (
+        AutoModelForCausalLM,
+        {
+            "hidden_size": 64,
+            "intermediate_size": 64,
+            "vocab_size_per_layer_input": 96,
+            "num_hidden_layers": 4,
+            "num_kv_shared_layers": 2,
+            "layer_types": ["sliding_attention", "full_attention"] * 2,
+        },
+    ),
     # It has linear layers outside its blocks, as every model with a vision tower does.
     "opt": (
         AutoModelForCausalLM,

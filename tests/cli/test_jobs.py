@@ -154,3 +154,13 @@ def test_weights_that_a_model_keeps_in_float32_are_not_rounded(command, tmp_path
     model.save_pretrained(tmp_path / "model")
     assert command("quantize", tmp_path / "model", tmp_path / "out", "--device", "cpu")[0] == 0
     assert torch.equal(load(tmp_path / "out").get_parameter(key), exact)
+
+
+def test_layers_that_share_keys_and_values_see_every_token(saved, text):
+    if "gemma4_text" not in transformers.CONFIG_MAPPING:
+        pytest.skip("this transformers has no Gemma 4")
+    checkpoint, shapes = Checkpoint(str(saved("gemma4_text"))), []
+    samples, model = Samples(checkpoint, str(text), 4, 32, 0), checkpoint.load()
+    model.model.layers[-1].mlp.register_forward_pre_hook(lambda module, args: shapes.append(args[0].shape[:2]))
+    (batch,) = samples.batches(samples.rows, with_logits=False)
+    assert (model(**batch).logits.shape[:2], shapes) == ((4, 1), [(4, 32)])

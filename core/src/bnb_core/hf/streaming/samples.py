@@ -64,7 +64,8 @@ class Samples:
 
     def batches(self, rows: Sequence[list[int]], *, with_logits: bool) -> list[dict[str, Any]]:
         """An encoder gets the first three quarters of a row, and its decoder the rest."""
-        options = {"use_cache": False} | ({} if with_logits else {"logits_to_keep": 1})
+        # A position, not a count: given a count, Gemma 4 takes only those tokens through its later blocks.
+        options = {"use_cache": False} | ({} if with_logits else {"logits_to_keep": torch.tensor([0])})
         options = {name: value for name, value in options.items() if name in self._accepted}
         cut = len(rows[0]) * 3 // 4
         parts = (
