@@ -79,3 +79,24 @@ def test_bad_arguments():
         evaluate(nn.Linear(64, 9), dense, [torch.ones(1, 64)])
     with pytest.raises(ValueError, match="batches is empty"):
         evaluate(model, dense, [])
+
+
+@pytest.mark.parametrize("answer", [1, 3])
+@torch.no_grad()
+def test_labels_that_leave_out_a_prompt(answer):
+    (model, dense), ids = pair(build("llama")), torch.randint(96, (2, 16))
+    inputs = {"input_ids": ids, "labels": ids.where(torch.arange(16) >= 16 - answer, -100)}
+    found = evaluate(model, dense, [inputs])
+    assert found.perplexity == pytest.approx(math.exp(model(**inputs).loss), rel=1e-4)
+    assert found.reference_perplexity == pytest.approx(math.exp(dense(**inputs).loss), rel=1e-4)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_mask_leaves_out_padding_that_has_labels(side):
+    models, ids = pair(build("llama")), torch.randint(96, (2, 16))
+    mask = torch.arange(16) < torch.tensor([[16], [3]])
+    mask = mask.flip(1) if side == "left" else mask
+    found = evaluate(*models, [{"input_ids": ids, "attention_mask": mask, "labels": ids}])
+    plain = evaluate(*models, [ids[:1], ids[1:, mask[1]]])
+    assert (found.tokens, found.perplexity) == (19, pytest.approx(plain.perplexity, rel=1e-5))
+    assert found.kl_divergence == pytest.approx(plain.kl_divergence, rel=0.01)

@@ -149,17 +149,16 @@ def _counted_and_targets(batch: Batch, logits: Tensor) -> tuple[Tensor, Tensor]:
         fitting(named.get("decoder_attention_mask" if decodes else "attention_mask")),
         fitting(named.get("labels")),
     )
-    counted = torch.ones(places, dtype=torch.bool, device=logits.device) if mask is None else mask.bool()
+    real = torch.ones(places, dtype=torch.bool, device=logits.device) if mask is None else mask.bool()
+    counted = real if labels is None else labels != _IGNORED_LABEL
     targets = torch.full_like(counted, _IGNORED_LABEL, dtype=torch.int64)
-    if labels is not None:
-        counted = labels != _IGNORED_LABEL
     if ids is None or ids.is_floating_point() or ids.ndim < 2 or (ids >= logits.shape[-1]).any():
         return counted, targets
     # Labels that repeat the inputs are a causal model's. For any others, the model's own loss says how well it does.
-    if labels is None:
-        targets[..., :-1] = ids[..., 1:].where(counted[..., 1:] & counted[..., :-1], _IGNORED_LABEL)
-    elif not decodes and torch.equal(labels[counted], ids[counted]):
-        targets[..., :-1] = labels[..., 1:]
+    if labels is None or (not decodes and torch.equal(labels[counted], ids[counted])):
+        counted = counted & real
+        targets[..., :-1] = ids[..., 1:].long().where(counted[..., 1:] & real[..., :-1], _IGNORED_LABEL)
+        counted |= targets != _IGNORED_LABEL  # the last token of a prompt predicts the first of its answer
     return counted, targets
 
 
