@@ -100,3 +100,9 @@ def test_a_mask_leaves_out_padding_that_has_labels(side):
     plain = evaluate(*models, [ids[:1], ids[1:, mask[1]]])
     assert (found.tokens, found.perplexity) == (19, pytest.approx(plain.perplexity, rel=1e-5))
     assert found.kl_divergence == pytest.approx(plain.kl_divergence, rel=0.01)
+
+
+def test_padding_is_no_part_of_a_layers_error():
+    models, ids = pair(build("llama")), torch.randint(96, (1, 16))
+    padded = evaluate(*models, [{"input_ids": ids, "attention_mask": torch.arange(16)[None] < 3}])
+    assert padded.layer_errors == pytest.approx(evaluate(*models, [ids[:, :3]]).layer_errors, rel=1e-3)

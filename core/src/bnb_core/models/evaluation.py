@@ -75,10 +75,12 @@ def evaluate(model: nn.Module, reference: nn.Module, batches: Iterable[Any], *, 
         raise ValueError("The model and the reference are one object; quantize works in place, so load a second copy")
     inputs = read_batches("batches", batches)
     sums: dict[str, float] = defaultdict(float)
-    with evaluating(model, reference), torch.no_grad(), _layer_errors(model, reference) as layers:
+    layers: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
+    with evaluating(model, reference), torch.no_grad():
         for batch in tqdm(inputs, desc="Evaluating", unit="batch", disable=not progress):
-            for name, value in _compare(batch, batch.run(model), batch.run(reference)):
-                sums[name] += value
+            with _layer_errors(model, reference, batch, layers):
+                for name, value in _compare(batch, batch.run(model), batch.run(reference)):
+                    sums[name] += value
     if not sums["tokens"]:
         raise ValueError("The batches hold only padding, so there is nothing to compare")
 
@@ -99,14 +101,13 @@ def evaluate(model: nn.Module, reference: nn.Module, batches: Iterable[Any], *, 
 
 
 @contextlib.contextmanager
-def _layer_errors(model: nn.Module, reference: nn.Module) -> Iterator[dict[str, list[float]]]:
-    """Whenever a layer of the reference runs, its quantized twin gets the same input. Gives the two squared sums."""
-    sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
+def _layer_errors(model: nn.Module, reference: nn.Module, batch: Batch, sums: dict[str, list[float]]) -> Iterator[None]:
+    """Whenever a layer of the reference runs, its quantized twin gets the same input. Adds to two squared `sums`."""
 
     def compare(name: str, twin: nn.Module, layer: nn.Module, args: Any, kwargs: Any, exact: Tensor) -> None:
         device = next((each.device for each in twin.parameters() if not each.is_meta), exact.device)
         found = twin(*map_tensors(lambda each: each.to(device), (*args, *kwargs.values())))
-        exact = exact.to(found.device, torch.float32)
+        found, exact = batch.without_padding(found), batch.without_padding(exact).to(found.device, torch.float32)
         sums[name][0] += float((found - exact).square().sum())
         sums[name][1] += float(exact.square().sum())
 
@@ -116,7 +117,7 @@ def _layer_errors(model: nn.Module, reference: nn.Module) -> Iterator[dict[str, 
             if isinstance(twin, QUANTIZED) and originals.get(name, twin) is not twin:
                 hook = functools.partial(compare, name, twin)
                 hooks.enter_context(originals[name].register_forward_hook(hook, with_kwargs=True))
-        yield sums
+        yield
 
 
 def _field(result: Any, name: str) -> Any:
