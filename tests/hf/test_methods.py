@@ -64,6 +64,18 @@ def test_a_merge_into_4_bits_keeps_the_adapter(device, tmp_path, kind, options):
     assert torch.equal(logits(AutoModelForCausalLM.from_pretrained(tmp_path, device_map=device)), logits(merged))
 
 
+@torch.no_grad()
+def test_a_merge_into_4_bits_takes_inputs_of_the_dtype_that_the_model_had(device):
+    base = torch.nn.Sequential(torch.nn.Conv1d(8, 8, 1), torch.nn.Linear(64, 64))
+    model = get_peft_model(bnb_core.quantize(base, device=device, progress=False), LoraConfig(target_modules=["1"]))
+    model.get_base_model()[1].lora_B["default"].weight.normal_(std=0.05)
+    x = torch.randn(32, 8, 4, device=device) @ torch.randn(4, 64, device=device)
+    with model.disable_adapter():
+        before = model(x)
+    wanted, merged = model(x), bnb_core.hf.merge(model, bits=4, calibration=[x])
+    assert (merged(x.bfloat16()) - wanted).square().sum() < 0.4 * (before - wanted).square().sum()
+
+
 def test_an_adapter_that_does_nothing_changes_no_bit():
     merged = bnb_core.hf.merge(adapted("llama", size=0), dtype=torch.float32, bits=4, calibration=[data()])
     expected = bnb_core.quantize(build("llama"), progress=False)

@@ -63,7 +63,7 @@ def merge(
     _untie_adapted(model, names)
     model = peft_model.merge_and_unload(adapter_names=names)
     _cast_parameters(model, dtype)
-    return model if again is None else again.apply(model, progress)
+    return model if again is None else again.apply(model, dtype, progress)
 
 
 def merged_weight(wrapper: Any, layer: Any, adapters: Sequence[str]) -> Tensor:

@@ -7,12 +7,15 @@ the base model's weights have no error at all, and calibration changes the codes
 from collections.abc import Iterable
 from typing import Any, cast
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from .._torch.trees import map_tensors
 from ..models.batches import evaluating, read_batches
 from ..models.calibration.blocks import calibrate
 from ..models.conversion import convert
+from ..models.dequantization import float_dtype
 from ..models.layer_formats import FourBit
 from ..models.methods import Format
 from ..models.records import update_records
@@ -35,7 +38,7 @@ class Requantizing:
             raise ValueError(
                 "bits=4 needs calibration=, some batches of the fine-tune's data. Plain rounding erases an adapter"
             )
-        self._batches = read_batches("calibration", calibration)
+        self._batches, self._dtype = read_batches("calibration", calibration), float_dtype(model)
         # peft keeps the original of a module that it trains whole, and drops it in the merge.
         self._forms = {_unwrapped(key): form for key, form in plan_of(model).items() if ".original_module" not in key}
         self._states = {
@@ -51,13 +54,19 @@ class Requantizing:
             for batch in self._batches:  # inputs that the model refuses must not cost the user the adapter
                 batch.run(model)
 
-    def apply(self, model: Any, progress: bool) -> Any:
+    def apply(self, model: Any, dtype: torch.dtype, progress: bool) -> Any:
+        """The merged `model` is in `dtype`, so inputs that were in the adapted one's, such as audio, follow it."""
+
+        def follow(tensor: Tensor) -> Tensor:
+            return tensor.to(dtype) if tensor.dtype is self._dtype else tensor
+
+        batches = map_tensors(follow, self._batches)
         forms = {(model.get_submodule(path), name): each for (path, name), each in self._forms.items()}
         stored = {key: Format.of(form) for key, form in forms.items() if isinstance(form, FourBit)}
         layers = list(dict.fromkeys(module for module, _ in stored))
 
         states = {(model.get_submodule(path), name): state for (path, name), state in self._states.items()}
-        found = calibrate(model, layers, lambda *key: stored[key], self._batches, states=states)
+        found = calibrate(model, layers, lambda *key: stored[key], batches, states=states)
         rounded = dict(tqdm(found, "Calibrating", len(layers), unit="layer", smoothing=0, disable=not progress))
         for path, form in {path: form for (path, _), form in self._forms.items()}.items():
             convert(model, [path], form, None, lambda module, device: rounded.pop(module, {}))
