@@ -118,6 +118,15 @@ def test_evaluating_against_another_model(command, saved, text):
     assert (status, "pass the model that it was made from" in err) == (1, True)
 
 
+@pytest.mark.parametrize(
+    ("config", "key"),
+    [({"num_hidden_layers": 3}, "model.layers.2.input_layernorm.weight"), ({"hidden_size": 64}, "lm_head.weight")],
+)
+def test_evaluating_against_another_size(command, saved, edited, text, config, key):
+    status, _, err = command("evaluate", edited(**config), "--against", saved("llama"), "--text", text)
+    assert (status, f"such as {key}; pass the model that it was made from" in err, err.count("\n")) == (1, True, 1)
+
+
 def test_an_old_transformers(refused, saved, monkeypatch):
     monkeypatch.setattr("bnb_core.cli.jobs.transformers.__version__", "4.57.6")
     refused("needs transformers 5.17 or later", saved("llama"))

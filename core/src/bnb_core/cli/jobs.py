@@ -56,6 +56,11 @@ def evaluate(args: argparse.Namespace) -> None:
         raise ValueError(
             f"{args.quantized} is a {kind} and {args.against} a {other}; pass the model that it was made from"
         )
+    if unlike := _shapes(quantized) ^ _shapes(against):
+        raise ValueError(
+            f"{args.quantized} and {args.against} differ in the shapes of their weights, such as {min(unlike)[0]}; "
+            "pass the model that it was made from"
+        )
     samples = Samples(against, args.text, args.samples, args.length, _FEWEST_TO_EVALUATE)
     model = quantized.load(device_map={"": device})
     with tempfile.TemporaryDirectory() as scratch:
@@ -65,6 +70,10 @@ def evaluate(args: argparse.Namespace) -> None:
     if not samples.is_generative:
         found = dataclasses.replace(found, perplexity=None, reference_perplexity=None)
     print(json.dumps(_finite(dataclasses.asdict(found)), indent=2) if args.json else found)
+
+
+def _shapes(checkpoint: Checkpoint) -> set[tuple[str, torch.Size]]:
+    return {(key, each.shape) for key, each in checkpoint.skeleton().state_dict().items()}
 
 
 def _finite(value: object) -> object:
