@@ -19,7 +19,8 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name on the hub, or a folder")
     parser.add_argument("--prompt", default="Explain in two sentences why the sky is blue.")
     parser.add_argument("--tokens", type=int, default=64, help="the most tokens to generate")
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    device = "cuda" if torch.cuda.is_available() else "xpu" if torch.xpu.is_available() else "cpu"
+    parser.add_argument("--device", default=device)
     args = parser.parse_args()
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)

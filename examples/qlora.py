@@ -27,7 +27,8 @@ def main() -> None:
     parser.add_argument("--length", type=int, default=128, help="tokens in a sequence")
     parser.add_argument("--lr", type=float, default=5e-4)
     parser.add_argument("--output", type=Path, help="a folder to save the adapter in")
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    device = "cuda" if torch.cuda.is_available() else "xpu" if torch.xpu.is_available() else "cpu"
+    parser.add_argument("--device", default=device)
     parser.add_argument("--plain", action="store_true", help="leave out bnb_core.optimize, to compare")
     args = parser.parse_args()
     torch.manual_seed(0)
