@@ -74,3 +74,10 @@ def test_a_model_that_is_partly_quantized(device, bits):
     )
     assert {name: best[name] for name in before} == pytest.approx(before)
     assert all(best[name] < nearest[name] for name in best if name.endswith("up_proj"))
+
+
+def test_experts_are_not_calibrated_on_padding():
+    dense, ids, mask = build("mixtral"), torch.randint(96, (32, 32)), (torch.arange(32) < 16).expand(32, 32)
+    inputs = ({"input_ids": ids.where(mask, pad), "attention_mask": mask} for pad in (0, 5))
+    one, other = (quantized(dense, "cpu", method="calibrated", calibration=[each]).state_dict() for each in inputs)
+    assert all(torch.equal(one[key], other[key]) for key in one if key.startswith("model.layers.0."))

@@ -23,11 +23,14 @@ class Batch(NamedTuple):
         return model(*args, **kwargs)
 
     def without_padding(self, x: Tensor) -> Tensor:
-        """`x` with a row for each token, but for those that an `attention_mask` of its shape leaves out."""
-        mask = self.kwargs.get("attention_mask")
-        if isinstance(mask, Tensor) and mask.shape == x.shape[:-1] and not mask.all():
-            return x[mask.to(x.device, torch.bool)]
-        return x.reshape(-1, x.shape[-1])
+        """`x` with a row for each token, but for those that an `attention_mask` of its shape leaves out.
+
+        A model may have put the tokens of all sequences in rows itself, as it does for experts.
+        """
+        mask, rows = self.kwargs.get("attention_mask"), x.reshape(-1, x.shape[-1])
+        if isinstance(mask, Tensor) and x.shape[:-1] in (mask.shape, (mask.numel(),)) and not mask.all():
+            return rows[mask.flatten().to(x.device, torch.bool)]
+        return rows
 
 
 def read_batches(name: str, inputs: Iterable[Any]) -> list[Batch]:

@@ -142,7 +142,7 @@ class _Calibration:
                 sums, twins = seen[layer], originals.get(layer, [])
                 for number, args in enumerate(arguments):
                     if isinstance(sums, Routed):
-                        sums.add(*args)
+                        sums.add(*map(batch.without_padding, args))
                     else:
                         y = batch.without_padding(twins[number][0]) if len(twins) == len(arguments) else None
                         is_whole = closes and len(arguments) == len(twins) == 1
