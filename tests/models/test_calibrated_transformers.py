@@ -81,3 +81,11 @@ def test_experts_are_not_calibrated_on_padding():
     inputs = ({"input_ids": ids.where(mask, pad), "attention_mask": mask} for pad in (0, 5))
     one, other = (quantized(dense, "cpu", method="calibrated", calibration=[each]).state_dict() for each in inputs)
     assert all(torch.equal(one[key], other[key]) for key in one if key.startswith("model.layers.0."))
+
+
+@torch.no_grad()
+def test_a_mamba_runs():
+    config = AutoConfig.for_model("mamba", vocab_size=96, hidden_size=64, num_hidden_layers=2)
+    dense, ids = AutoModelForCausalLM.from_config(config).eval(), torch.randint(96, (2, 8))
+    found, exact = quantized(dense, "cpu")(ids).logits, dense(ids).logits
+    assert 0 < (found - exact).norm() < 0.3 * exact.norm()

@@ -105,6 +105,8 @@ def kept_by_model(model: nn.Module, quantize_head: bool) -> Iterator[nn.Module]:
     for name, module in model.named_modules():
         if isinstance(module, nn.MultiheadAttention):
             yield module.out_proj  # never called: attention reads its weight
+        if name.rpartition(".")[2] == "dt_proj":
+            yield module  # never called: Mamba's mixer reads its weight
         # transformers lists the layers that overflow, or whose weight's dtype the model reads.
         if patterns := getattr(type(module), "_keep_in_fp32_modules", None):
             yield from (inner for path, inner in module.named_modules() if any(matches(path, p) for p in patterns))
