@@ -34,6 +34,8 @@ VARIANTS = {
     UNQUANTIZED: ["2048", "4 × 2048"], PREPARED: ["2048"],
 }  # fmt: skip
 LENGTHS, WARM_UP_STEPS, STEPS_IN_A_TURN = (128, 1024), 4, 3
+PLOTTED = {UPSTREAM: UPSTREAM, UNSLOTH: UNSLOTH, OPTIMIZED: "peft with bnb_core.optimize"}
+PLOTTED_JOBS = {job: rows * length for job, (rows, length) in JOBS.items() if length}
 
 
 class Trainer:
@@ -174,8 +176,7 @@ def plot(facts, path):
     import matplotlib.pyplot as plt
 
     figure, axes = plt.subplots(figsize=(7, 3.2), layout="constrained")
-    jobs = {job: rows * length for job, (rows, length) in JOBS.items() if length}
-    names = {UPSTREAM: UPSTREAM, UNSLOTH: UNSLOTH, OPTIMIZED: "peft with bnb_core.optimize"}
+    jobs, names = PLOTTED_JOBS, PLOTTED
     for index, (variant, color) in enumerate(zip(names, ("#b0b0b0", "#707070", "#1f77b4"), strict=True)):
         speeds = [tokens / facts[variant][job]["time"] for job, tokens in jobs.items()]
         places = [at + (index - 1) * 0.27 for at in range(len(jobs))]
@@ -199,6 +200,8 @@ def main():
     parser.add_argument("--plot", metavar="FILE", help="draw the speeds there")
     options = parser.parse_args()
     variants = [each for each in options.variants if each != UPSTREAM or options.upstream]
+    if options.plot and not ({*variants} >= {*PLOTTED} and {*options.jobs} >= {*PLOTTED_JOBS}):
+        parser.error(f"--plot needs --upstream, the variants {[*PLOTTED]} and the jobs {[*PLOTTED_JOBS]}")
     upstream = options.upstream and os.path.abspath(options.upstream)
     with ExitStack() as stack:
         place, context = stack.enter_context(tempfile.TemporaryDirectory()), multiprocessing.get_context("spawn")
