@@ -4,7 +4,6 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
@@ -34,7 +33,7 @@ def spreader(device, layout):
     if layout is None:
         return lambda tensor: tensor.to(device)
     sizes, placements = LAYOUTS[layout]
-    mesh = init_device_mesh(device, sizes) if sizes else mesh_of(device)
+    mesh = mesh_of(device, sizes)
     return lambda tensor: DTensor.from_local(tensor.to(device), mesh).redistribute(placements=placements)
 
 

@@ -9,7 +9,6 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from peft import LoraConfig, get_peft_model_state_dict, set_peft_model_state_dict
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM
 
@@ -17,16 +16,13 @@ import bnb_core
 import bnb_core.hf
 from bnb_core.hf.placing import Placing
 from bnb_core.nn.module4 import Module4bit
+from distributed.training import mesh_of
 from hf.tiny import build, logits, needs_loader, tokens
 
 pytestmark = needs_loader
 # Four ranks need four heads of keys, and each rank whole blocks.
 SIZES = {"num_key_value_heads": 4, "head_dim": 64}
 KINDS = "qwen2", "qwen3_moe", "gpt_oss"
-
-
-def mesh(device):
-    return init_device_mesh(device, (dist.get_world_size(),))
 
 
 def quantized(kind, device="cpu"):
@@ -88,7 +84,7 @@ def check_against_one_process(model, kind):
 
 
 def shard_and_check(device, kind):
-    check_against_one_process(bnb_core.shard(quantized(kind, device), mesh(device)), kind)
+    check_against_one_process(bnb_core.shard(quantized(kind, device), mesh_of(device)), kind)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -99,7 +95,7 @@ def test_shard_matches_one_process(ranks, kind):
 def bfloat16_blocks(device):
     def block(kind, split):
         model = bnb_core.quantize(build(kind, torch.bfloat16, **SIZES), device=device, progress=False)
-        model = bnb_core.shard(model, mesh(device)) if split else model
+        model = bnb_core.shard(model, mesh_of(device)) if split else model
         torch.manual_seed(0)
         model = bnb_core.hf.get_peft_model(model, LoraConfig(target_modules=r".*_proj", init_lora_weights=False))
         return model.get_base_model().model.layers[0].mlp
@@ -120,7 +116,7 @@ def test_bfloat16_blocks_match_one_process_down_to_one_token(ranks):
 
 
 def shard_with_trained_norms(device):
-    single, model = quantized("qwen3_moe"), bnb_core.shard(quantized("qwen3_moe"), mesh(device))
+    single, model = quantized("qwen3_moe"), bnb_core.shard(quantized("qwen3_moe"), mesh_of(device))
     expected = lora_gradients(single, adapter := {}, modules_to_save=["q_norm"])
     found = lora_gradients(model, adapter, modules_to_save=["q_norm"])
     assert any("q_norm" in name for name in found)
@@ -133,7 +129,7 @@ def test_a_copied_norm_of_split_heads_gets_the_whole_gradient(two_ranks):
 
 def shard_with_dense_layers(device, folder):
     single, model = (bnb_core.quantize(build("qwen2", **SIZES), skip="mlp", progress=False) for _ in range(2))
-    bnb_core.shard(model, mesh(device)).save_pretrained(folder, is_main_process=dist.get_rank() == 0)
+    bnb_core.shard(model, mesh_of(device)).save_pretrained(folder, is_main_process=dist.get_rank() == 0)
     dist.barrier()
     assert torch.equal(
         logits(bnb_core.hf.from_pretrained(AutoModelForCausalLM, folder, device_map="cpu")), logits(single)
@@ -169,7 +165,7 @@ def test_transformers_loads_saves_and_loads_at_another_size(two_ranks, four_rank
 
 def split_by(route, folder):
     if route == "shard":
-        return bnb_core.shard(quantized("qwen3_moe"), mesh("cpu"))
+        return bnb_core.shard(quantized("qwen3_moe"), mesh_of("cpu"))
     return load(folder / "dense", quantization_config=bnb_core.hf.QuantizationConfig())
 
 
@@ -225,13 +221,13 @@ def results(model, device):
 
 
 def save_every_style(device, folder):
-    model = bnb_core.shard(gated(device), mesh(device), PLAN)
+    model = bnb_core.shard(gated(device), mesh_of(device), PLAN)
     torch.testing.assert_close(results(model, device), results(gated(device), device), atol=1e-4, rtol=1e-4)
     dcp.save(model.state_dict(), checkpoint_id=folder)
 
 
 def load_every_style(device, folder):
-    model = bnb_core.shard(gated(device, seed=1), mesh(device), PLAN)
+    model = bnb_core.shard(gated(device, seed=1), mesh_of(device), PLAN)
     dcp.load(state := model.state_dict(), checkpoint_id=folder)
     model.load_state_dict(state)
     torch.testing.assert_close(results(model, device), results(gated(device), device), atol=1e-4, rtol=1e-4)
@@ -249,16 +245,16 @@ def test_a_distributed_checkpoint_loads_at_another_size(ranks, four_ranks, tmp_p
 def refusals(device, folder):
     model = gated(device, hidden=384)
     with pytest.raises(ValueError, match=r"384 columns of down .* ranks work: 2, 3, 6\. For 4 ranks, .* blocksize=32"):
-        bnb_core.shard(model, mesh(device), PLAN)
+        bnb_core.shard(model, mesh_of(device), PLAN)
     with pytest.raises(ValueError, match="splits no layer"):
-        bnb_core.shard(model, mesh(device))
+        bnb_core.shard(model, mesh_of(device))
     with pytest.raises(ValueError, match="No module is named"):
-        bnb_core.shard(model, mesh(device), {"dowm": "rowwise"})
+        bnb_core.shard(model, mesh_of(device), {"dowm": "rowwise"})
     with pytest.raises(ValueError, match="a 4-bit layer takes one of"):
-        bnb_core.shard(model, mesh(device), {"down": "sequence_parallel"})
+        bnb_core.shard(model, mesh_of(device), {"down": "sequence_parallel"})
     assert not any(hasattr(layer, "share") for layer in model.modules())
     with pytest.raises(ValueError, match="is sharded, so nothing was changed"):
-        bnb_core.dequantize(bnb_core.shard(gated(device), mesh(device), PLAN))
+        bnb_core.dequantize(bnb_core.shard(gated(device), mesh_of(device), PLAN))
     with pytest.raises(ValueError, match=r"128 columns of model\.layers\.0\.self_attn\.o_proj.* ranks work: 2\."):
         load(folder, quantization_config=bnb_core.hf.QuantizationConfig())
     with pytest.raises(ValueError, match="only 4-bit layers can be split"):

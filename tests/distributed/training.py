@@ -1,5 +1,6 @@
 """A small model, the ways to spread it over ranks, and its training loop."""
 
+import functools
 from typing import NamedTuple
 
 import pytest
@@ -66,8 +67,10 @@ def skip_unless_torch_shards(ranks, recipe):
         pytest.skip("this torch's fully_shard takes only floating-point parameters")
 
 
-def mesh_of(device):
-    return init_device_mesh(device, (dist.get_world_size(),))
+@functools.cache
+def mesh_of(device, sizes=None):
+    """Made once, since a mesh's groups last as long as the process, and each has a thread that polls."""
+    return init_device_mesh(device, sizes or (dist.get_world_size(),))
 
 
 def ddp(model, device):
