@@ -11,6 +11,7 @@ from transformers import Gemma3Config, Gemma3ForConditionalGeneration
 
 import bnb_core
 from bnb_core.models.optimize.blocks import family_of
+from bnb_core.models.optimize.offload import Offloader
 from models.optimize.families import (
     DECODER,
     SIZES,
@@ -38,6 +39,23 @@ def operators(model, inputs):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
         step(model, inputs)
     return collections.Counter(event.name.removeprefix("bnb_core::") for event in profiler.events())
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_the_inputs_of_checkpointed_blocks_can_be_offloaded(checkpoints, monkeypatch):
+    """transformers checkpoints around a block, or in later versions inside its forward."""
+    kept = []
+
+    def call(self, run, given):
+        result = run()
+        saved = (result[0] if isinstance(result, tuple) else result).grad_fn.saved_tensors
+        kept.append(given[0].data_ptr() in [each.data_ptr() for each in saved])
+        return result
+
+    monkeypatch.setattr(Offloader, "call", call)
+    models = pair(adapted(layers=3))
+    assert_same_step(*(map(checkpointed, models) if checkpoints else models))
+    assert kept == [True] * 3 * checkpoints
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3", "gpt2", "bert", "flux"])

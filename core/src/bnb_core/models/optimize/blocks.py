@@ -52,6 +52,11 @@ def _call(forward: Any, block: nn.Module, args: tuple[Any, ...], kwargs: dict[st
     return forward(block, *args, **kwargs)
 
 
+def _checkpoints_itself(block: nn.Module) -> bool:
+    """Later versions of transformers checkpoint within a block's `forward`, and so within its graph."""
+    return block.training and bool(vars(block).get("gradient_checkpointing"))
+
+
 class Family:
     """The graphs that the blocks of one class share. `forward` is what those blocks are given."""
 
@@ -72,7 +77,8 @@ class Family:
             self.last_obstacle = _obstacle_among((args, kwargs))
             run = _call if self.obstacle(block, adopt=True) or self.last_obstacle else self._runner()
             call = partial(run, type(block).forward, block, args, kwargs, checkpointed)
-            if self.offloader and checkpointed and run is not _call and not has_saving_hooks():
+            recomputes = checkpointed or _checkpoints_itself(block)
+            if self.offloader and recomputes and run is not _call and not has_saving_hooks():
                 return self.offloader.call(call, [*args, *kwargs.values()])
             return call()
 
