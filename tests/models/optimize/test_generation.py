@@ -322,6 +322,15 @@ def test_no_step_runs_beyond_the_last_position(device):
     assert_fast(optimized(model), **prompt(model, 1), max_new_tokens=None, max_length=13)
 
 
+def test_nor_does_one_when_padding_makes_the_cache_longer_than_the_positions(device):
+    config = transformers.GPT2Config(vocab_size=VOCABULARY, n_embd=64, n_head=4, n_layer=1, n_positions=12)
+    model = bnb_core.quantize(transformers.GPT2LMHeadModel(config).to(device), progress=False)
+    inputs = prompt(model, 1, 12)
+    inputs["attention_mask"][:, :4] = 0
+    stop = transformers.StoppingCriteriaList([lambda tokens, scores, **_: (tokens[:, 0] >= 0) & (tokens.shape[1] > 16)])
+    assert_fast(optimized(model), **inputs, max_new_tokens=50, stopping_criteria=stop)
+
+
 def test_autocast_around_each_step(llama):
     """As accelerate wraps a forward. Autocast frees its copy of the head after the first one."""
     for model in llama:

@@ -144,18 +144,20 @@ class Session:
             return "the model and its input are not all on one device"
         return None
 
-    def _room(self) -> int:
+    def _room(self, arguments: Arguments) -> int:
         size = sum(each[:, :, :1].nbytes for layer in self._cache.layers for each in (layer.keys, layer.values))
         room = min(max(ROOM_BYTES // max(size, 1), LEAST_ROOM), MOST_ROOM, self._left or MOST_ROOM)
-        # A step that starts on a guess must not look beyond a table of positions.
+        # A step that starts on a guess must not look beyond a table of positions. Padding takes none of them.
         positions = getattr(self._model.config.get_text_config(decoder=True), "max_position_embeddings", None) or 0
         left: int = positions - self._cache.get_seq_length()
+        if left <= 0 and (position_ids := arguments.get("position_ids")) is not None:
+            left = positions - int(position_ids.max())
         return min(room, left) if left > 0 else room
 
     def _open(self, arguments: Arguments, name: str) -> str | None:
         """Record a step, or say why that failed."""
         decoder, tokens = self._decoder, arguments[TOKENS]
-        cache = fixed(self._cache, self._room())
+        cache = fixed(self._cache, self._room(arguments))
         self._layer_number.cache_clear()
         span = self._span = Span(arguments, cache, Replayer(tokens.device))
 
