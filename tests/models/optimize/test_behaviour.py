@@ -250,7 +250,8 @@ def test_layers_that_share_keys_and_values_keep_their_cache():
         **DECODER, num_hidden_layers=4, num_kv_shared_layers=2, layer_types=["sliding_attention", "full_attention"] * 2,
         activation_sparsity_pattern=[0.0] * 4, vocab_size_per_layer_input=200, hidden_size_per_layer_input=64,
     )  # fmt: skip
-    model = bnb_core.quantize(Gemma3nForCausalLM(config), skip="altup", progress=False)
+    model = bnb_core.quantize(Gemma3nForCausalLM(config), progress=False)
     plain, fast = pair(adapt(model, target_modules=["q_proj", "v_proj"]).eval(), None)
     assert_same_step(plain, fast)
     assert fast(**batch()).keys() == plain(**batch()).keys()
+    assert_same_step(plain.train(), fast.train())  # which also clips the weights of AltUp's layers in place

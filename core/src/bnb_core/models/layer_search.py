@@ -12,6 +12,8 @@ from .offloading import has_own_forward
 
 # What output heads are called, in models that do not say which layer it is.
 _HEAD_NAMES = ("lm_head", "head", "classifier", "score")
+# Layers whose weight the model reads itself: one in Mamba's mixer, and two in Gemma 3n's AltUp.
+_READ_DIRECTLY = ("dt_proj", "correction_coefs", "prediction_coefs")
 
 
 def is_transposed_linear(module: nn.Module) -> bool:
@@ -105,8 +107,8 @@ def kept_by_model(model: nn.Module, quantize_head: bool) -> Iterator[nn.Module]:
     for name, module in model.named_modules():
         if isinstance(module, nn.MultiheadAttention):
             yield module.out_proj  # never called: attention reads its weight
-        if name.rpartition(".")[2] == "dt_proj":
-            yield module  # never called: Mamba's mixer reads its weight
+        if name.rpartition(".")[2] in _READ_DIRECTLY:
+            yield module
         # transformers lists the layers that overflow, or whose weight's dtype the model reads.
         if patterns := getattr(type(module), "_keep_in_fp32_modules", None):
             yield from (inner for path, inner in module.named_modules() if any(matches(path, p) for p in patterns))
