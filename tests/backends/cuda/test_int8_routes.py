@@ -45,3 +45,23 @@ def test_the_gemm_follows_the_definition(monkeypatch, dtype, columns):
     seen = codes.double() * scales[:, None] / 127
     seen[:, columns] = x[:, columns].double()
     assert_near(out, seen @ weight.codes.double().T * weight.scales / 127 + bias)
+
+
+@pytest.mark.parametrize("shape", [(16, 1), (1, 16), (4, 4)], ids=str)
+@pytest.mark.parametrize("operand", ["scales", "bias"])
+def test_the_gemm_takes_scales_and_a_bias_of_any_shape(monkeypatch, operand, shape):
+    monkeypatch.setattr(gemm, "_STRIP", 8 * 40 if shape[0] == 1 else 1 << 20)
+    reference, x, weight, out = Backend(), torch.randn(16, 40), int8_weight("cpu", 16, 40), torch.empty(16, 16)
+    rows, bias = Weight8(*reference.quantize_rows(x, 0.0)[:2]), torch.randn(16)
+    expected = reference.scaled_product(rows, weight, bias, x.dtype)
+    if operand == "scales":
+        weight = weight._replace(scales=weight.scales.view(shape))
+    else:
+        bias = bias.view(shape)
+
+    def dequantize(weight, dtype):
+        """The kernel sees only the address of the scales."""
+        return reference.dequantize_rows(Weight8(weight.codes, weight.scales.view(-1)), dtype)
+
+    gemm.multiply(dequantize, x, rows, None, weight, bias, out)
+    assert_near(out, expected)

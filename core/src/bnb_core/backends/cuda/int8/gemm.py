@@ -40,10 +40,11 @@ def multiply(
     seen = dequantize(quantized, dtype)
     if outliers is not None:
         torch.where(_outlier_mask(outliers), x, seen, out=seen)
-    shift = x.new_zeros(n) if bias is None else bias.to(x.dtype)
+    shift = x.new_zeros(n) if bias is None else bias.view(n).to(x.dtype)
     # The weights get only the power of two in their scales, so they are exact. The rest goes on the sums.
-    rest = (2 * torch.frexp(weight.scales / 127).mantissa).clamp_(min=1)
-    scales, rows = weight.scales / rest, max(8, _STRIP // max(k, len(x)) & -8)
+    whole = weight.scales.view(n)
+    rest = (2 * torch.frexp(whole / 127).mantissa).clamp_(min=1)
+    scales, rows = whole / rest, max(8, _STRIP // max(k, len(x)) & -8)
     for first in range(0, n, rows):
         strip = slice(first, first + rows)
         dense = dequantize(Weight8(weight.codes[strip], scales[strip]), dtype)
