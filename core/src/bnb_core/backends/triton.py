@@ -18,7 +18,7 @@ def open_backend(device: torch.device, pinned: bool) -> Backend | None:
     if device.type not in ("cuda", "xpu"):
         return None
     try:
-        return attempt(device, pinned)
+        return _open(device, pinned)
     except Unusable as error:
         # An NVIDIA GPU has had the warning that names its own plugin.
         if pinned or error.cause is not Cause.ABSENT or not cuda.serves(device):
@@ -27,7 +27,14 @@ def open_backend(device: torch.device, pinned: bool) -> Backend | None:
 
 
 def attempt(device: torch.device, pinned: bool) -> Backend:
-    """Raises `Unusable`."""
+    """For the doctor. Raises `Unusable`, even for a GPU that is only full for now."""
+    try:
+        return _open(device, pinned)
+    except torch.cuda.OutOfMemoryError as error:
+        raise Unusable(Cause.CRASHED, str(error)) from error
+
+
+def _open(device: torch.device, pinned: bool) -> Backend:
     backend: Backend = plugin.load()(device, pinned, cuda.DriverOnly() if cuda.serves(device) else Backend())
     return backend
 

@@ -7,6 +7,7 @@ each tensor, and on whether each `Size` and `Width` is a multiple of 16.
 
 import copy
 import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -30,6 +31,8 @@ _POINTERS = {
 # By the annotations in `kernels/types.py`.
 _SCALARS = {"Int": "i32", "Width": "i32", "Long": "i64", "Size": "i64", "Float": "fp32"}
 _SPECIALIZED = "Width", "Size"
+# Triton passes on only the driver's words. Intel's may be just the number of ZE_RESULT_ERROR_OUT_OF_DEVICE_MEMORY.
+_OUT_OF_MEMORY = re.compile("out of memory|OUT_OF_DEVICE_MEMORY|0x70000003")
 
 
 class CannotCompile(Unusable):
@@ -120,7 +123,10 @@ class Launcher:
             self.bind(kernel, *arguments, **constants)(grid, *addresses(arguments))
 
     def bind(self, kernel: Any, *arguments: Any, **constants: Any) -> Launch:
-        """The variant for arguments like these. Raises `CannotCompile`, and does not try that variant again."""
+        """The variant for arguments like these. Raises `CannotCompile`, and does not try that variant again.
+
+        A lack of memory raises torch's `OutOfMemoryError` instead, and is not remembered.
+        """
         forms = [
             (each.dtype, each.data_ptr() % 16 == 0)
             if isinstance(each, Tensor)
@@ -133,6 +139,8 @@ class Launcher:
         if (found := self._variants.get(key)) is None:
             try:
                 found = self._load(kernel, arguments, constants)
+            except torch.cuda.OutOfMemoryError:
+                raise
             except Exception as error:  # Triton's passes, its C compiler and the driver each raise their own kind
                 found = _failure(f"build the kernel {kernel.fn.__name__!r}", error)
             self._variants[key] = found
@@ -145,7 +153,7 @@ class Launcher:
         index, api, stream = self.device.index, getattr(torch, self.device.type), self.stream
         with api.device(index):
             compiled = triton.compile(variant, self.target, options)
-            compiled[1, 1, 1]  # loads it
+            self._hand_to_driver(compiled, kernel.fn.__name__)
         rest = [constants[name] for name in kernel.arg_names[len(arguments) :]]
 
         def launch(grid: Grid, *arguments: Any) -> None:
@@ -155,6 +163,23 @@ class Launcher:
             compiled[grid](*arguments, *rest, stream=stream())
 
         return launch
+
+    def _hand_to_driver(self, compiled: Any, name: str, has_freed: bool = False) -> None:
+        """The driver cannot use what torch's allocator has cached. Freeing that would spoil a graph capture."""
+        try:
+            compiled[1, 1, 1]  # loads it
+        except RuntimeError as error:
+            if not _OUT_OF_MEMORY.search(str(error)):
+                raise
+            if has_freed or self.is_capturing():
+                # Callers that retry with a smaller batch look for this class and torch's first words.
+                kind = "XPU" if self.device.type == "xpu" else self.target.backend.upper()
+                failed = _failure(f"load the kernel {name!r}", error)
+                raise torch.cuda.OutOfMemoryError(
+                    f"{kind} out of memory. {failed}. Free some GPU memory, and try again."
+                ) from error
+            getattr(torch, self.device.type).empty_cache()
+            self._hand_to_driver(compiled, name, has_freed=True)
 
     def stream(self) -> Any:
         return triton.runtime.driver.active.get_current_stream(self.device.index)
