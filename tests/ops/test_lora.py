@@ -91,3 +91,12 @@ def test_under_a_checkpoint_and_autocast(device):
     with torch.autocast(device, torch.bfloat16):
         ys = checkpoint(lora_linear4, case.x, torch.float32, case.layers, use_reentrant=False)
     assert_near(case.gradients(ys), case.gradients(case.exact()), 1e-5)
+
+
+@pytest.mark.parametrize("fault", [lambda up: up[:100], lambda up: up[:, :4], lambda up: up.to("meta")])
+def test_an_adapter_that_does_not_fit_its_layer_is_refused(device, fault):
+    """The kernels would read it by the layer's size, on the layer's device."""
+    case = Case(device, (600,))
+    *layer, [(down, up, scaling)] = case.layers[0]
+    with pytest.raises(ValueError, match=r"LoRA's B must be \(192, 8\) on"):
+        lora_linear4(case.x, torch.bfloat16, [(*layer, [(down, fault(up), scaling)])])

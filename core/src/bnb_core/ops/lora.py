@@ -63,6 +63,7 @@ def lora_linear4(
     With dropout, `dropped` has what each adapter reads in place of `x`.
     """
     with without_autocast(x), plain_tensors():
+        _check_ups(layers, x.device)
         rows = _as_rows(x, dtype)
         downs = [down for *_, adapters in layers for down, _, _ in adapters]
         ups = [_beside([up * scaling for _, up, scaling in adapters], 1).to(dtype) for *_, adapters in layers]
@@ -79,6 +80,17 @@ def lora_linear4(
         frozen = _Frozen([each for layer in layers for each in layer[0]], [n for layer in layers for n in layer[1]])
         ys = _Adapted.apply(frozen, x.shape[:-1], rows, down, hidden, *ups, *(layer[2] for layer in layers))  # type: ignore[no-untyped-call]
         return [y.to(x.dtype) for y in ys]
+
+
+def _check_ups(layers: Sequence[Layer], device: torch.device) -> None:
+    """Kernels read each B. torch multiplies by each A, and so checks it."""
+    for _, (n, *_), _, adapters in layers:
+        for down, up, _ in adapters:
+            if up.shape != (n, down.shape[0]) or up.device != device:
+                raise ValueError(
+                    f"LoRA's B must be {(n, down.shape[0])} on {device}, but it is {tuple(up.shape)} on {up.device}; "
+                    "load the adapter that was made for this model, and move both to one device"
+                )
 
 
 def _as_rows(x: Tensor, dtype: torch.dtype) -> Tensor:
