@@ -156,7 +156,8 @@ def plain_plan(model: nn.Module, entry: Mapping[str, Any], stored: set[str]) -> 
         form = from_options({"bits": 8, "threshold": entry.get("llm_int8_threshold", 6.0)})
     else:
         form = from_options({"compute_dtype": entry.get("bnb_4bit_compute_dtype", "float32")})
-    kept, skip = set(kept_by_model(model, quantize_head=False)), entry.get("llm_int8_skip_modules") or ()
+    kept = set(kept_by_model(model, quantize_head=False, bits=4 if isinstance(form, FourBit) else 8))
+    skip = entry.get("llm_int8_skip_modules") or ()
     tied = getattr(model, "all_tied_weights_keys", {})
     plan = {}
     for name in linear_names(model):

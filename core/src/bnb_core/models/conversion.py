@@ -64,7 +64,7 @@ def quantize(
     form, patterns = layer_format(bits, options), [skip] if isinstance(skip, str) else list(skip)
     check_method(method, bits, calibration)
     check_offloaded_by_layer(model)
-    layers, experts = find_layers(model, patterns, quantize_head), find_experts(model, patterns)
+    layers, experts = find_layers(model, patterns, quantize_head, bits), find_experts(model, patterns)
     if experts and not isinstance(form, FourBit):
         warnings.warn(f"Fused experts, such as {experts[0][0]!r}, stay unquantized; they need bits=4", stacklevel=2)
         experts = []

@@ -8,12 +8,11 @@ from fnmatch import fnmatchcase
 from torch import Tensor, nn
 
 from ..nn import Int8Params, Params4bit
+from .direct_reads import read_directly
 from .offloading import has_own_forward
 
 # What output heads are called, in models that do not say which layer it is.
 _HEAD_NAMES = ("lm_head", "head", "classifier", "score")
-# Layers whose weight the model reads itself: one in Mamba's mixer, and two in Gemma 3n's AltUp.
-_READ_DIRECTLY = ("dt_proj", "correction_coefs", "prediction_coefs")
 
 
 def is_transposed_linear(module: nn.Module) -> bool:
@@ -102,13 +101,12 @@ def matches(name: str, pattern: str) -> bool:
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
-def kept_by_model(model: nn.Module, quantize_head: bool) -> Iterator[nn.Module]:
+def kept_by_model(model: nn.Module, quantize_head: bool, bits: int = 4) -> Iterator[nn.Module]:
     """The modules that a model needs, or is better off with, in floating point."""
     for name, module in model.named_modules():
         if isinstance(module, nn.MultiheadAttention):
             yield module.out_proj  # never called: attention reads its weight
-        if name.rpartition(".")[2] in _READ_DIRECTLY:
-            yield module
+        yield from read_directly(name, module, bits)
         # transformers lists the layers that overflow, or whose weight's dtype the model reads.
         if patterns := getattr(type(module), "_keep_in_fp32_modules", None):
             yield from (inner for path, inner in module.named_modules() if any(matches(path, p) for p in patterns))
@@ -119,12 +117,12 @@ def kept_by_model(model: nn.Module, quantize_head: bool) -> Iterator[nn.Module]:
                 yield getattr(module, "get_output_embeddings")()  # noqa: B009
 
 
-def find_layers(model: nn.Module, skip: list[str], quantize_head: bool) -> list[list[str]]:
+def find_layers(model: nn.Module, skip: list[str], quantize_head: bool, bits: int = 4) -> list[list[str]]:
     """For each weight to quantize, the names of all the layers that hold it."""
     modules = list(model.named_modules(remove_duplicate=False))
     if unused := [pattern for pattern in skip if not any(matches(name, pattern) for name, _ in modules)]:
         warnings.warn(f"No module matches {unused} in skip; see model.named_modules() for the names", stacklevel=3)
-    kept = set(kept_by_model(model, quantize_head))
+    kept = set(kept_by_model(model, quantize_head, bits))
     kept.update(module for name, module in modules if any(matches(name, pattern) for pattern in skip))
 
     holders: dict[tuple[int, bool], list[str]] = defaultdict(list)
