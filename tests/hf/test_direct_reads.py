@@ -8,6 +8,7 @@ import transformers
 
 import bnb_core
 import bnb_core.hf
+from bnb_core.models import direct_reads
 from bnb_core.nn.quantized_module import QuantizedModule
 from hf.tiny import needs_loader
 
@@ -78,6 +79,28 @@ def test_loading_keeps_the_same_layers(tmp_path, case, options):
     ):
         assert list(map(type, loaded.modules())) == list(map(type, model.modules()))
         assert_same(loaded, model, inputs)
+
+
+@pytest.mark.parametrize("options", FORMATS)
+@pytest.mark.parametrize("on", ["cpu", "meta"])
+def test_a_state_dict_that_has_such_layers_quantized_loads(on, options, monkeypatch):
+    """The first release quantized them."""
+    with monkeypatch.context() as patch:
+        patch.setattr(direct_reads, "_COMPUTED_WITH", {})
+        old = bnb_core.quantize(build("rescales")[0], progress=False, **options)
+    with torch.device(on):
+        new = copy.deepcopy(bnb_core.quantize(build("rescales")[0], progress=False, **options))
+    assert isinstance(old.blocks[0].attention.output, QuantizedModule)
+    new.load_state_dict(old.state_dict(), assign=on == "meta")
+    assert type(new.blocks[0].attention.output) is torch.nn.Linear
+    assert_same(new, bnb_core.dequantize(old), {"input_ids": TOKENS})
+
+
+def test_int8_codes_without_their_scales_are_not_taken_for_weights():
+    model = bnb_core.quantize(build("rescales")[0], bits=8, progress=False)
+    codes = {"blocks.0.attention.output.weight": torch.ones(64, 64, dtype=torch.int8)}
+    with pytest.raises(ValueError, match=r"blocks\.0\.attention\.output\.weight: SCB is missing"):
+        model.load_state_dict(codes, strict=False)
 
 
 def test_a_layer_that_works_in_int8_is_kept_only_from_4_bits():

@@ -11,8 +11,10 @@ from tqdm.auto import tqdm
 
 from ..functional.four_bit import DEFAULT_BLOCKSIZE
 from ..nn import Params4bit
+from ..nn.decoded import decode_on_load
 from .batches import read_batches
 from .calibration.blocks import calibrate
+from .direct_reads import read_directly
 from .layer_formats import Format, FourBit, experts_for, layer_format, linear_for
 from .layer_search import check_no_adapters, dense_weights, find_experts, find_layers
 from .methods import Format as Stored
@@ -83,8 +85,17 @@ def quantize(
         model = cast(M, convert(model, names, form, device, rounding))
     if not (device is None or stays_in_place or any(p.is_meta for p in model.parameters())):
         nn.Module.to(model, device)
+    _accept_quantized(model, bits)
     update_records(model)
     return model
+
+
+def _accept_quantized(model: nn.Module, bits: int) -> None:
+    """A `state_dict` from bitsandbytes, or from the first release, has codes for the layers that are read directly."""
+    for name, module in model.named_modules():
+        for layer in read_directly(name, module, bits):
+            if type(layer) is nn.Linear:
+                decode_on_load(layer)
 
 
 def _calibrated(

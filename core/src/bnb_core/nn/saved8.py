@@ -54,6 +54,6 @@ def fit_checkpoint(value: Any, scales: Any, weight: Tensor, has_fp16_weights: bo
             return quantize_weight(value if weight.is_meta else value.detach().to(weight.device))
     elif weight.is_floating_point() and has_fp16_weights:
         if scales is None:
-            raise ValueError("SCB is missing, so the int8 weight cannot be decoded for has_fp16_weights=True")
+            raise ValueError("SCB is missing, so the int8 weight cannot be decoded for a floating-point layer")
         return int8_dequantize(value, scales.to(value.device), weight.dtype), None
     return value, scales
