@@ -142,6 +142,7 @@ def test_upstream_gets_the_same_perplexity(command, saved, text, tmp_path, devic
         ),
     ],
 )
+@tiny.needs_loader
 def test_weights_that_a_model_keeps_in_float32_are_not_rounded(command, tmp_path, kind, dtype, key, sizes):
     config = transformers.AutoConfig.for_model(kind, vocab_size=96, hidden_size=80, **sizes)
     auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM

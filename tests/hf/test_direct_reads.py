@@ -126,5 +126,5 @@ def test_transformers_rebuilds_a_buffer_in_floating_point(tmp_path):
     config = transformers.Swinv2Config(embed_dim=32, depths=[1], num_heads=[2], image_size=32, window_size=4)
     model = bnb_core.quantize(transformers.Swinv2Model(config), progress=False)
     model.save_pretrained(tmp_path)
-    loaded = transformers.Swinv2Model.from_pretrained(tmp_path, device_map="cpu")
+    loaded = transformers.Swinv2Model.from_pretrained(tmp_path, device_map="cpu", dtype=torch.float32)
     torch.testing.assert_close(dict(loaded.named_buffers()), dict(model.named_buffers()))

@@ -169,7 +169,8 @@ def test_assigning_leaves_the_checkpoints_parameters_alone(build):
 
 @pytest.mark.parametrize(("bits", "kind", "tolerance"), [(8, nn.Linear8bitLt, 0.05), (4, nn.Linear4bit, 0.2)])
 def test_a_tied_head_of_transformers(tmp_path, bits, kind, tolerance):
-    transformers = pytest.importorskip("transformers")
+    """transformers 4 raises while it loads such a head, with bitsandbytes too."""
+    transformers = pytest.importorskip("transformers", minversion="5")
     pytest.importorskip("bitsandbytes")
     sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
     dense = transformers.LlamaForCausalLM(

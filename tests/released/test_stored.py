@@ -22,7 +22,8 @@ def opened(data, **options):
 
 @functools.cache
 def stored(release):
-    return opened(gzip.decompress((Path(__file__).parent / release / "stored.pt.gz").read_bytes()))
+    """What users saved is held as bytes, which torch 2.4 does not count among weights."""
+    return opened(gzip.decompress((Path(__file__).parent / release / "stored.pt.gz").read_bytes()), weights_only=False)
 
 
 def tf32_error(layer, record):
