@@ -107,7 +107,7 @@ class QuantizationConfig(QuantizationConfigMixin):
         default, forms = self._forms()
         # While a model loads, its ties are only declared.
         tied = {name for pair in getattr(model, "all_tied_weights_keys", {}).items() for name in pair}
-        groups = find_layers(model, self.skip, self.quantize_head, 4 if isinstance(default, FourBit) else 8)
+        groups = find_layers(model, self.skip, self.quantize_head, default.bits)
         layers = [f"{name}.weight" for names in groups for name in names]
         stacks = {
             name: [f"{name}.{stack}" for stack in expert_projections(model.get_submodule(name))]

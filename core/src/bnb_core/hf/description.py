@@ -50,7 +50,7 @@ def plan_of(model: nn.Module) -> Plan:
 
 def to_options(form: Format) -> dict[str, Any]:
     """A format as JSON."""
-    return {"bits": 4 if isinstance(form, FourBit) else 8, **as_json(vars(form))}
+    return {"bits": form.bits, **as_json(vars(form))}
 
 
 def as_json(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -156,7 +156,7 @@ def plain_plan(model: nn.Module, entry: Mapping[str, Any], stored: set[str]) -> 
         form = from_options({"bits": 8, "threshold": entry.get("llm_int8_threshold", 6.0)})
     else:
         form = from_options({"compute_dtype": entry.get("bnb_4bit_compute_dtype", "float32")})
-    kept = set(kept_by_model(model, quantize_head=False, bits=4 if isinstance(form, FourBit) else 8))
+    kept = set(kept_by_model(model, quantize_head=False, bits=form.bits))
     skip = entry.get("llm_int8_skip_modules") or ()
     tied = getattr(model, "all_tied_weights_keys", {})
     plan = {}

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,7 @@ from .layer_search import expert_projections, is_transposed_linear
 
 @dataclass(frozen=True)
 class FourBit:
+    bits: ClassVar[int] = 4
     quant_type: str = "nf4"
     blocksize: int = DEFAULT_BLOCKSIZE
     compress_statistics: bool = True
@@ -51,6 +52,7 @@ class FourBit:
 
 @dataclass(frozen=True)
 class Int8:
+    bits: ClassVar[int] = 8
     threshold: float = 6.0
 
     def check(self, weight: Tensor) -> None:
