@@ -1,4 +1,4 @@
-"""The linear layers of transformers and diffusers whose weight a model reads itself, so that it must stay as it is."""
+"""The linear layers of torch, transformers and diffusers whose weight a model reads, so that it must stay as it is."""
 
 from collections.abc import Iterator
 
@@ -78,6 +78,8 @@ _CAST_UNLESS_INT8 = frozenset({
 
 def read_directly(name: str, module: nn.Module, bits: int) -> Iterator[nn.Module]:
     """The module, or those inside it, that would stop working with weights of that width."""
+    if isinstance(module, nn.MultiheadAttention):
+        yield module.out_proj
     if name.rpartition(".")[2] in _NAMES:
         yield module
     for kind in (base.__name__ for base in type(module).__mro__):

@@ -104,8 +104,6 @@ def matches(name: str, pattern: str) -> bool:
 def kept_by_model(model: nn.Module, quantize_head: bool, bits: int = 4) -> Iterator[nn.Module]:
     """The modules that a model needs, or is better off with, in floating point."""
     for name, module in model.named_modules():
-        if isinstance(module, nn.MultiheadAttention):
-            yield module.out_proj  # never called: attention reads its weight
         yield from read_directly(name, module, bits)
         # transformers lists the layers that overflow, or whose weight's dtype the model reads.
         if patterns := getattr(type(module), "_keep_in_fp32_modules", None):
