@@ -176,12 +176,12 @@ def plot(facts, path):
     import matplotlib.pyplot as plt
 
     figure, axes = plt.subplots(figsize=(7, 3.2), layout="constrained")
-    jobs, names = PLOTTED_JOBS, PLOTTED
-    for index, (variant, color) in enumerate(zip(names, ("#b0b0b0", "#707070", "#1f77b4"), strict=True)):
-        speeds = [tokens / facts[variant][job]["time"] for job, tokens in jobs.items()]
-        places = [at + (index - 1) * 0.27 for at in range(len(jobs))]
-        axes.bar_label(axes.bar(places, speeds, 0.25, label=names[variant], color=color), fmt="%.0f")
-    axes.set(xticks=range(len(jobs)), xticklabels=jobs, xlabel="Tokens in a step", ylabel="Thousand tokens a second")
+    for index, (variant, color) in enumerate(zip(PLOTTED, ("#b0b0b0", "#707070", "#1f77b4"), strict=True)):
+        speeds = [tokens / facts[variant][job]["time"] for job, tokens in PLOTTED_JOBS.items()]
+        places = [at + (index - 1) * 0.27 for at in range(len(PLOTTED_JOBS))]
+        axes.bar_label(axes.bar(places, speeds, 0.25, label=PLOTTED[variant], color=color), fmt="%.0f")
+    axes.set_xticks(range(len(PLOTTED_JOBS)), PLOTTED_JOBS)
+    axes.set(xlabel="Tokens in a step", ylabel="Thousand tokens a second")
     axes.legend(frameon=False)
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)
