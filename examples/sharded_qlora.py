@@ -7,6 +7,7 @@ Without GPUs it runs on CPU processes. If the checkpoint exists the run resumes,
 
 import argparse
 import os
+import sys
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -91,6 +92,10 @@ def main() -> None:
     if args.checkpoint and args.steps > done:
         dcp.save(snapshot(args.steps), checkpoint_id=args.checkpoint)
     dist.destroy_process_group()
+    if device.type == "cpu":
+        # gloo's threads live on, and one that frees a tensor while Python shuts down aborts the process.
+        sys.stdout.flush()
+        os._exit(0)
 
 
 if __name__ == "__main__":

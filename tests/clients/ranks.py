@@ -22,7 +22,8 @@ def _rank(rank, function, arguments):
         sys.excepthook(*sys.exc_info())
         sys.exit(1)
     dist.barrier()
-    dist.destroy_process_group()
+    # A thread of gloo that frees a tensor while Python shuts down would abort the process.
+    os._exit(0)
 
 
 def on_two_ranks(function, *arguments):
