@@ -1,14 +1,20 @@
 """Times transformers' `generate` after `bnb_core.optimize`, beside bfloat16 with a static cache, and unsloth.
 
-The model has Llama 3 8B's shape and random weights. For experts, it has 12 blocks of Qwen3-30B-A3B's. Each variant
-runs in a process of its own, one after another.
+The model has Llama 3 8B's shape and random weights. For experts, it has 12 blocks of Qwen3-30B-A3B's. Each variant has
+a process of its own. They load and warm up together, and are then timed in turns. All of them need about 65 GB.
 """
 
+import argparse
+import copy
 import importlib
+import multiprocessing
 import os
 import statistics
+import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 
 import torch
 
@@ -30,13 +36,12 @@ VARIANTS = {
     "NF4": [(1, SHORT), (8, SHORT), (16, SHORT), (1, LONG)],
     "NF4, LoRA": [(1, SHORT), (16, SHORT)],
     "NF4, 4-bit head": [(1, SHORT), (16, SHORT)],
-    "NF4, not optimized": [(1, SHORT)],
     "int8": [(1, SHORT)],
-    "int8, not optimized": [(1, SHORT)],
     "NF4 experts": [(1, SHORT)],
-    "NF4 experts, not optimized": [(1, SHORT)],
     "unsloth": [(1, SHORT), (8, SHORT)],
 }
+# These are also timed without `optimize`, which is slow, and so only once.
+COMPARED = "NF4", "int8", "NF4 experts"
 
 
 def random_model(shape, device, **quantization):
@@ -59,13 +64,19 @@ def random_model(shape, device, **quantization):
     return (bnb_core.quantize(model, progress=False, **quantization) if quantization else model).eval()
 
 
+def save_for_unsloth(folder):
+    importlib.import_module("unsloth_job").save_tokenizer(folder)
+    random_model(SHAPE, "cuda", bits=4).save_pretrained(folder)
+
+
 def under_unsloth():
+    """It patches transformers, so another process saves its model."""
     from unsloth_job import OFFLINE
 
     os.environ.update(OFFLINE, UNSLOTH_DECODE_CUDA_GRAPHS="1", UNSLOTH_DECODE_CUDA_GRAPHS_STRICT="1")
     with tempfile.TemporaryDirectory() as folder:
-        harness.in_own_process(folder, None, "--save")
-        os.chdir(tempfile.mkdtemp())  # it writes its compiled modules there
+        with new_worker() as worker:
+            worker.submit(save_for_unsloth, folder).result()
         loader = importlib.import_module("unsloth").FastLanguageModel
         return loader.for_inference(loader.from_pretrained(folder, 512, torch.bfloat16, load_in_4bit=True)[0])
 
@@ -79,8 +90,6 @@ def model_for(variant, device="cuda"):
         model.generation_config.cache_implementation = "static"  # transformers then compiles it
         importlib.import_module("torch._dynamo").config.automatic_dynamic_shapes = False  # anew for each batch
         return model
-    import bnb_core
-
     model = random_model(shape, device, bits=8 if "int8" in variant else 4, quantize_head="head" in variant)
     if "LoRA" in variant:
         from peft import LoraConfig, get_peft_model
@@ -89,7 +98,7 @@ def model_for(variant, device="cuda"):
         for name, each in model.named_parameters():
             if "lora_B" in name:
                 each.detach().normal_(std=0.002)
-    return model if "not optimized" in variant else bnb_core.optimize(model)
+    return model
 
 
 def seconds(model, batch, length, tokens=NEW_TOKENS):
@@ -101,54 +110,84 @@ def seconds(model, batch, length, tokens=NEW_TOKENS):
     return time.perf_counter() - start
 
 
-def warm_up(model, cases):
+def load(variant, own):
+    """All that is compiled goes to the new folder `own`, so that every first call finds empty caches."""
+    global model, plain
+    os.chdir(own)
+    tempfile.tempdir = own
+    os.environ.update(TORCHINDUCTOR_CACHE_DIR=f"{own}/inductor", TRITON_CACHE_DIR=f"{own}/triton")
+    sys.stdout = sys.stderr
+    model = model_for(variant)
+    if variant in COMPARED:
+        plain = copy.deepcopy(model, {id(each): each for each in model.parameters()})
+        seconds(plain, 1, SHORT, 4)
+    if variant not in ("bfloat16", "unsloth"):
+        importlib.import_module("bnb_core").optimize(model)
+
+
+def warm_up(variant):
     """How long each case's first call took, and the most GiB that it reserved beyond the weights and the cache."""
     firsts, config = [], model.config
     per_token = 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
     torch.cuda.empty_cache()
     before = torch.cuda.memory_reserved()
-    for batch, length in cases:
+    for batch, length in VARIANTS[variant]:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         first, cache = seconds(model, batch, length), batch * (length + NEW_TOKENS) * per_token
-        firsts.append([first, (torch.cuda.max_memory_reserved() - before - cache) / 2**30])
+        firsts.append((first, (torch.cuda.max_memory_reserved() - before - cache) / 2**30))
+    print(variant, "has warmed up:", firsts)
     return firsts
 
 
-def measure(model, cases, repeats):
-    """The median seconds of each case's whole call, and of one that stops after the prompt's token."""
-    times = []
-    for batch, length in cases:
-        whole = statistics.median(seconds(model, batch, length) for _ in range(repeats))
-        is_long = length > SHORT
-        times.append([whole, min(seconds(model, batch, length, 1) for _ in range(repeats)) if is_long else 0])
-    return times
+def turn(variant):
+    """The seconds of each case's whole call, and of one that stops after a long prompt's token."""
+    return [
+        (seconds(model, batch, length), seconds(model, batch, length, 1) if length > SHORT else 0)
+        for batch, length in VARIANTS[variant]
+    ]
 
 
-def rows(variant, firsts, times):
-    for (batch, length), (first, memory), (whole, prompt) in zip(VARIANTS[variant], firsts, times, strict=True):
+def plain_rate():
+    return NEW_TOKENS / seconds(plain, 1, SHORT)
+
+
+def rows(variant, firsts, turns):
+    for (batch, length), (first, memory), *times in zip(VARIANTS[variant], firsts, *turns, strict=True):
+        whole, prompt = map(statistics.median, zip(*times, strict=True))
         rate = batch * (NEW_TOKENS - 1) / (whole - prompt) if prompt else batch * NEW_TOKENS / whole
         yield variant, batch, length, f"{rate:.0f}", f"{first - whole:.0f}", f"{memory:.2f}"
 
 
-HEADER = "Variant", "Batch", "Prompt", "Tokens per second", "First call, s more", "GiB more"
+def new_worker():
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
 def main():
-    parser = harness.parser(__doc__)
-    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=[*VARIANTS][:-1])
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--save", action="store_true", help="only save the NF4 model, in the folder of --worker")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=[*VARIANTS])
+    parser.add_argument("--turns", type=int, default=5)
     options = parser.parse_args()
-    if options.save:
-        importlib.import_module("unsloth_job").save_tokenizer(options.worker)
-        harness.finish_worker(random_model(SHAPE, "cuda", bits=4).save_pretrained(options.worker))
-    if options.worker:
-        model, cases = model_for(options.worker), VARIANTS[options.worker]
-        harness.finish_worker([warm_up(model, cases), measure(model, cases, options.repeats)])
-    table = [row for variant in options.variants for row in rows(variant, *harness.in_own_process(variant))]
-    print(f"{harness.card()}. A long prompt's own time is not counted.\n")
-    harness.print_table(HEADER, table)
+    with ExitStack() as stack:
+        place = stack.enter_context(tempfile.TemporaryDirectory())
+        workers = {each: stack.enter_context(new_worker()) for each in options.variants}
+        loaded = [worker.submit(load, each, tempfile.mkdtemp(dir=place)) for each, worker in workers.items()]
+        warmed = {each: worker.submit(warm_up, each) for each, worker in workers.items()}
+        for future in *loaded, *warmed.values():
+            future.result()
+        turns = {each: [] for each in workers}
+        for _ in range(options.turns):
+            for each, worker in workers.items():
+                turns[each].append(worker.submit(turn, each).result())
+        print(f"{harness.card()}. Medians of {options.turns} turns. A long prompt's own time is not counted.\n")
+        harness.print_table(
+            ["Variant", "Batch", "Prompt", "Tokens per second", "First call, s more", "GiB more"],
+            (row for each in workers for row in rows(each, warmed[each].result(), turns[each])),
+        )
+        harness.print_table(
+            ["Not optimized", "Tokens per second"],
+            ((each, f"{workers[each].submit(plain_rate).result():.0f}") for each in workers if each in COMPARED),
+        )
 
 
 if __name__ == "__main__":
