@@ -123,7 +123,8 @@ def test_graphs_follow_the_adapters_and_hooks(device, compiler):
     norm = fast.get_base_model().model.layers[0].input_layernorm
     with norm.register_forward_hook(lambda *_: calls.append(1)):
         assert_same_step(plain, fast, inputs, tolerance=2e-3)
-        assert obstacles(fast)["base_model.model.model.layers.0"] == "a module in it has hooks"
+        why = obstacles(fast)["base_model.model.model.layers.0"]
+        assert why == "a module in it has hooks, or runs a kernel from the hub"
     assert len(calls) == 2  # the checkpoint still runs it twice
 
     switch("dora", use_dora=True)

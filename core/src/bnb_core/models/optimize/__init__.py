@@ -16,7 +16,7 @@ from ..._torch.compiler import compiler_named
 from ..._torch.versions import COMPILES_LAYERS
 from ...nn import Linear4bit
 from ...nn.quantized_module import QuantizedModule
-from . import adapters, generation, loss
+from . import adapters, generation, hub_kernels, loss
 from .blocks import Family, family_of, find_blocks
 from .checkpointing import adopt_checkpoint
 from .forwards import install, replacement, without_gradients
@@ -46,6 +46,10 @@ def optimize(
             "quantization_config"
         )
     compile_graph = None if compiler is None else compiler_named(compiler)
+    module: Any
+    if compile_graph and COMPILES_LAYERS:
+        for module in model.modules():
+            hub_kernels.turn_off(module)
     families: dict[type, Family] = {}
     for owner, block in find_blocks(model):
         if not family_of(block):
@@ -53,7 +57,6 @@ def optimize(
                 families[type(block)] = Family(compiler, cuda_graphs, Offloader(block) if offload else None)
             install(block, families[type(block)].forward)
         install(owner, _model_forward(type(owner).forward))
-    module: Any
     for module in model.modules():
         if isinstance(module, Linear4bit):
             module.int8 = bool(int8)

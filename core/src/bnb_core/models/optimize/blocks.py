@@ -108,7 +108,7 @@ class Family:
             return "compiler=None was passed"
         if not COMPILES_LAYERS:
             return "that needs torch 2.8"
-        return "a module in it has hooks" if hooked else None
+        return "a module in it has hooks, or runs a kernel from the hub" if hooked else None
 
     def _runner(self) -> Callable[..., Any]:
         # A checkpoint around the block needs the same graph in both passes, whatever sizes came in between.

@@ -50,7 +50,7 @@ def state_obstacle(model: nn.Module) -> str | None:
             return f"the forward of {kind.__name__} is not transformers' or peft's, and may have to run for each token"
     for module in modules[1:]:
         if has_foreign_forward(module) or _has_hooks(module):
-            return f"a {type(module).__name__} in it has hooks, or is offloaded"
+            return f"a {type(module).__name__} in it has hooks, is offloaded, or runs a kernel from the hub"
         if module.training and (module.p if isinstance(module, nn.Dropout) else _draws_or_checkpoints(module)):
             return "it drops out or checkpoints, as in training; call eval() first"
     return None
