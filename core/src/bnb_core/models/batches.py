@@ -66,4 +66,6 @@ def evaluating(*models: nn.Module) -> Iterator[None]:
         yield
     finally:
         for module, training in modes.items():
+            if module.training != training:
+                module.train(training)  # it may do more than set the flag: transformers' chooses kernels for the mode
             module.training = training
