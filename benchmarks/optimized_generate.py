@@ -166,7 +166,7 @@ def new_worker():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=[*VARIANTS])
-    parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--turns", type=int, default=3)
     options = parser.parse_args()
     with ExitStack() as stack:
         place = stack.enter_context(tempfile.TemporaryDirectory())

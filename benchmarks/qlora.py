@@ -193,7 +193,7 @@ def main():
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=[*JOBS])
     parser.add_argument("--layers", type=int, default=8)
     parser.add_argument("--vocabulary", type=int, default=128256)
-    parser.add_argument("--seconds", type=float, default=60, help="how long to go on taking turns")
+    parser.add_argument("--seconds", type=float, default=40, help="how long to go on taking turns")
     parser.add_argument("--wait-for", metavar="FILE", type=Path, help="after compiling, time once this file exists")
     parser.add_argument("--caches", metavar="DIR", help="keep compiled code there, which shortens later first steps")
     parser.add_argument("--profile", action="store_true", help="print a profile of each step too")
