@@ -112,6 +112,15 @@ def test_evaluate(command, saved, text, tmp_path, device, bits):
     assert f"{expected.kl_divergence:.4f} nats" in command(*arguments)[1]
 
 
+def test_no_kernel_is_fetched_from_the_hub(command, saved, text, tmp_path, monkeypatch):
+    """transformers does so by default, and raises if it is offline."""
+    fetches = []
+    monkeypatch.setattr(transformers.modeling_utils, "kernelize", lambda *a, **k: fetches.append(a), raising=False)
+    assert command("quantize", saved("llama"), tmp_path / "out")[0] == 0
+    assert command("evaluate", tmp_path / "out", "--against", saved("llama"), "--text", text)[0] == 0
+    assert not fetches
+
+
 _LOSS = """
 import sys, torch, transformers, bitsandbytes
 model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], device_map=sys.argv[2])

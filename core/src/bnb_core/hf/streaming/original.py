@@ -78,6 +78,7 @@ class Checkpoint:
         load = (
             functools.partial(from_pretrained, self._loader()) if self.is_quantized else self._loader().from_pretrained
         )
+        options["use_kernels"] = False  # transformers would fetch them from the hub, which fails offline
         try:
             model, report = load(
                 self.name, dtype="auto", trust_remote_code=self.trusted, output_loading_info=True, **options
