@@ -65,7 +65,9 @@ def evaluating(*models: nn.Module) -> Iterator[None]:
             model.eval()
         yield
     finally:
-        for module, training in modes.items():
-            if module.training != training:
-                module.train(training)  # it may do more than set the flag: transformers' chooses kernels for the mode
-            module.training = training
+        # `train` may do more than set the flag: transformers' chooses kernels. It also reaches a module's parts, so
+        # wholes go first.
+        for module in sorted(modes, key=lambda each: len(list(each.modules())), reverse=True):
+            if module.training != modes[module]:
+                module.train(modes[module])
+            module.training = modes[module]
