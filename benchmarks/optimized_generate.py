@@ -1,7 +1,7 @@
 """Times transformers' `generate` after `bnb_core.optimize`, beside bfloat16 with a static cache, and unsloth.
 
 The model has Llama 3 8B's shape and random weights. For experts, it has 12 blocks of Qwen3-30B-A3B's. Each variant has
-a process of its own. They load and warm up together, and are then timed in turns. All of them need about 65 GB.
+a process of its own. They load and warm up together, and are then timed in turns. Their weights take about 50 GB.
 """
 
 import argparse

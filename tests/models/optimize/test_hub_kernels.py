@@ -6,10 +6,11 @@ from types import MethodType
 import pytest
 import torch
 import transformers
+from peft import get_peft_model
 from torch import nn
 
 import bnb_core
-from models.optimize.families import DECODER, adapt, assert_same_step, base_model, batch, obstacles, quantized
+from models.optimize.families import DECODER, adapt, assert_same_step, base_model, batch, lora, obstacles, quantized
 from models.optimize.rerun import on_the_cpu_too
 
 if not hasattr(transformers.PreTrainedModel, "reset_kernels"):
@@ -37,6 +38,7 @@ class Repository:
 
 @pytest.fixture(autouse=True)
 def _hub(monkeypatch):
+    monkeypatch.setenv("USE_HUB_KERNELS", "YES")
     layers = {"RMSNorm": Repository(Norm), "SiLU": Repository(Activation)}
     mapping = {name: {"cpu": each, "cuda": each} for name, each in layers.items()}
     monkeypatch.setattr("transformers.integrations.hub_kernels.get_kernel_mapping_transformers", lambda: mapping)
@@ -73,9 +75,27 @@ def test_evaluating_leaves_a_model_its_kernels_for_training(tmp_path):
     assert (model.kernels_mode, model.training, model.model.norm.training) == (kernels.Mode.TRAINING, True, False)
 
 
-def test_they_stay_if_nothing_is_compiled(tmp_path):
+def test_evaluating_restores_a_model_inside_its_reference(tmp_path):
+    model = loaded(quantized(), tmp_path)
+    wrapper = get_peft_model(model, lora(task_type="CAUSAL_LM"))
+    modes = [each.training for each in wrapper.modules()]
+    bnb_core.evaluate(model, wrapper, [batch()["input_ids"]])
+    assert [each.training for each in wrapper.modules()] == modes
+    assert (wrapper.training, model.training, model.kernels_mode) == (True, False, kernels.Mode.INFERENCE)
+
+
+def test_generation_is_recorded_without_a_compiler(tmp_path):
     model = bnb_core.optimize(loaded(quantized(), tmp_path), compiler=None)
-    assert kernels.get_kernelized_layers(model).layers
+    with on_the_cpu_too():
+        model.generate(batch()["input_ids"], min_new_tokens=4, max_new_tokens=4)
+        assert "for 3 token(s)" in str(bnb_core.explain(model))
+
+
+def test_a_short_convolution_does_not_keep_them(tmp_path):
+    config = transformers.Lfm2Config(**DECODER, num_hidden_layers=2, full_attn_idxs=[1])
+    dense = loaded(transformers.AutoModelForCausalLM.from_config(config), tmp_path)
+    model = bnb_core.optimize(bnb_core.quantize(dense, progress=False), compiler="eager")
+    assert not kernels.get_kernelized_layers(model).layers
 
 
 def test_they_stay_in_a_model_with_a_scan(tmp_path):

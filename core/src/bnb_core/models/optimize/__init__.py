@@ -47,7 +47,7 @@ def optimize(
         )
     compile_graph = None if compiler is None else compiler_named(compiler)
     module: Any
-    if compile_graph and COMPILES_LAYERS:
+    if COMPILES_LAYERS:
         for module in model.modules():
             hub_kernels.turn_off(module)
     families: dict[type, Family] = {}

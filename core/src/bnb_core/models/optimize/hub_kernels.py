@@ -11,12 +11,12 @@ from torch import nn
 
 from .forwards import has_foreign_forward
 
-# Layers that the compiler fuses with their neighbours, by the names under which transformers looks their kernels up.
-_FUSED = re.compile("norm|gelu|silu|rotary|router", re.IGNORECASE)
+# Layers that compiled code does as well, by the names under which transformers looks their kernels up.
+_FUSED = re.compile("norm|gelu|silu|rotary|router|conv1d", re.IGNORECASE)
 
 
 def turn_off(model: Any) -> None:
-    """They stay if the user chose them, or if the model has a scan or the like, which is far slower without."""
+    """They stay with a `kernel_config`, or if the model has a scan or the like, which is far slower without."""
     is_default = hasattr(type(model), "reset_kernels") and model.use_kernels and model.kernel_config is None
     if is_default and all(map(_can_do_without, model.modules())):
         model.reset_kernels()
