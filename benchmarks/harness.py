@@ -4,12 +4,15 @@ import argparse
 import importlib
 import itertools
 import json
+import multiprocessing
 import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from types import ModuleType
 from typing import Any
 
@@ -58,6 +61,22 @@ def measure_both(options: argparse.Namespace, measure: Callable[[ModuleType], An
         finish_worker(measure(importlib.import_module(options.worker)))
     theirs = in_own_process("bitsandbytes", options.upstream) if options.upstream else None
     return measure(importlib.import_module("bnb_core")), theirs
+
+
+def new_worker() -> ProcessPoolExecutor:
+    """One process, which keeps its model between calls."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def work_in(folder: str) -> None:
+    """Keep all that this worker compiles in `folder`, and what it prints out of the results.
+
+    unsloth writes to the working folder, and sets torch's cache to a temporary one.
+    """
+    os.chdir(folder)
+    tempfile.tempdir = folder
+    os.environ.update(TORCHINDUCTOR_CACHE_DIR=f"{folder}/inductor", TRITON_CACHE_DIR=f"{folder}/triton")
+    sys.stdout = sys.stderr
 
 
 def nf4_layer(library: ModuleType, weight: torch.Tensor) -> torch.nn.Module:

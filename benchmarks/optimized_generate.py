@@ -7,13 +7,10 @@ a process of its own. They load and warm up together, and are then timed in turn
 import argparse
 import copy
 import importlib
-import multiprocessing
 import os
 import statistics
-import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 
 import torch
@@ -75,7 +72,7 @@ def under_unsloth():
 
     os.environ.update(OFFLINE, UNSLOTH_DECODE_CUDA_GRAPHS="1", UNSLOTH_DECODE_CUDA_GRAPHS_STRICT="1")
     with tempfile.TemporaryDirectory() as folder:
-        with new_worker() as worker:
+        with harness.new_worker() as worker:
             worker.submit(save_for_unsloth, folder).result()
         loader = importlib.import_module("unsloth").FastLanguageModel
         return loader.for_inference(loader.from_pretrained(folder, 512, torch.bfloat16, load_in_4bit=True)[0])
@@ -113,10 +110,7 @@ def seconds(model, batch, length, tokens=NEW_TOKENS):
 def load(variant, own):
     """All that is compiled goes to the new folder `own`, so that every first call finds empty caches."""
     global model, plain
-    os.chdir(own)
-    tempfile.tempdir = own
-    os.environ.update(TORCHINDUCTOR_CACHE_DIR=f"{own}/inductor", TRITON_CACHE_DIR=f"{own}/triton")
-    sys.stdout = sys.stderr
+    harness.work_in(own)
     model = model_for(variant)
     if variant in COMPARED:
         plain = copy.deepcopy(model, {id(each): each for each in model.parameters()})
@@ -159,10 +153,6 @@ def rows(variant, firsts, turns):
         yield variant, batch, length, f"{rate:.0f}", f"{first - whole:.0f}", f"{memory:.2f}"
 
 
-def new_worker():
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=[*VARIANTS])
@@ -170,7 +160,7 @@ def main():
     options = parser.parse_args()
     with ExitStack() as stack:
         place = stack.enter_context(tempfile.TemporaryDirectory())
-        workers = {each: stack.enter_context(new_worker()) for each in options.variants}
+        workers = {each: stack.enter_context(harness.new_worker()) for each in options.variants}
         loaded = [worker.submit(load, each, tempfile.mkdtemp(dir=place)) for each, worker in workers.items()]
         warmed = {each: worker.submit(warm_up, each) for each, worker in workers.items()}
         for future in *loaded, *warmed.values():

@@ -7,7 +7,6 @@ They load and warm up together, and are then timed in turns. All of them togethe
 
 import importlib
 import json
-import multiprocessing
 import os
 import random
 import re
@@ -15,7 +14,6 @@ import statistics
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -88,13 +86,10 @@ class Trainer:
 
 
 def start(variant, place, upstream, own):
-    """All that is compiled goes to the folder `own`. unsloth sets torch's cache to a temporary folder."""
     global trainer
     os.makedirs(own, exist_ok=True)
-    os.chdir(own)
-    tempfile.tempdir = own
-    os.environ.update(OFFLINE, TORCHINDUCTOR_CACHE_DIR=f"{own}/inductor", TRITON_CACHE_DIR=f"{own}/triton")
-    sys.stdout = sys.stderr
+    harness.work_in(own)
+    os.environ.update(OFFLINE)
     if variant == UPSTREAM:
         sys.path.insert(0, upstream)
     importlib.import_module("unsloth" if variant.startswith(UNSLOTH) else "peft")
@@ -204,13 +199,13 @@ def main():
         parser.error(f"--plot needs --upstream, the variants {[*PLOTTED]} and the jobs {[*PLOTTED_JOBS]}")
     upstream = options.upstream and os.path.abspath(options.upstream)
     with ExitStack() as stack:
-        place, context = stack.enter_context(tempfile.TemporaryDirectory()), multiprocessing.get_context("spawn")
+        place = stack.enter_context(tempfile.TemporaryDirectory())
         workers, started = {}, []
         for each in variants:
             for index, job in enumerate(job for job in VARIANTS[each] if job in options.jobs):
                 if each in OURS or not index:
                     own = os.path.abspath(Path(options.caches or place, re.sub(r"\W+", "-", f"{each} {job}")))
-                    worker = stack.enter_context(ProcessPoolExecutor(1, context))
+                    worker = stack.enter_context(harness.new_worker())
                     started.append(worker.submit(start, each, place, upstream, own))
                 workers[each, job] = worker
         try:

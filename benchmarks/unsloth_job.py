@@ -5,14 +5,12 @@ its own. They load and warm up together, and are then timed in turns. UNSLOTH_BL
 """
 
 import importlib
-import multiprocessing
 import os
 import random
 import statistics
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -128,8 +126,8 @@ def main():
     sides = {"bnb-core": None} | ({"bitsandbytes": os.path.abspath(options.upstream)} if options.upstream else {})
     variants = [(path, side) for path in options.paths for side in sides]
     with ExitStack() as stack:
-        place, context = stack.enter_context(tempfile.TemporaryDirectory()), multiprocessing.get_context("spawn")
-        workers = {each: stack.enter_context(ProcessPoolExecutor(1, context)) for each in variants}
+        place = stack.enter_context(tempfile.TemporaryDirectory())
+        workers = {each: stack.enter_context(harness.new_worker()) for each in variants}
         imports = [
             workers[path, side].submit(import_unsloth, place, PATHS[path], sides[side]) for path, side in variants
         ]
