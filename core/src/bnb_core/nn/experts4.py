@@ -121,10 +121,11 @@ class Experts4bit(nn.Module):
 
     def _mix(self, x: Tensor, experts: Tensor, order: Tensor, weights: Tensor, updates: Sequence[LowRank]) -> Tensor:
         """Choice `order[i]`, of all the tokens' flattened choices, is `experts[i]`. Choices left out add nothing."""
-        (tokens, top_k), dtype = weights.shape, x.dtype
-        later_experts = torch.arange(1, self.up.num_experts + 1, dtype=experts.dtype, device=experts.device)
+        (tokens, top_k), dtype, held = weights.shape, x.dtype, self.up.num_experts
+        # Only updates need the last expert's end, and cutting it off takes the host as long as a launch.
+        later_experts = torch.arange(1, held + (1 if updates else 0), dtype=experts.dtype, device=experts.device)
         ends = torch.searchsorted(experts, later_experts, out_int32=True)
-        starts = ends[:-1]
+        starts = ends[:-1] if updates else ends
 
         def project(side: str, x: Tensor) -> Tensor:
             y: Tensor = getattr(self, side)(x, experts, starts)
@@ -138,6 +139,5 @@ class Experts4bit(nn.Module):
         if getattr(activations, "has_post_expert_norm", False):
             x = activations._apply_post_expert_norm(x, experts)
         # Unsorting and then summing needs no atomic additions, so results repeat bit for bit.
-        is_complete = self.up.num_experts == self.num_experts
-        unsorted = torch.empty_like(x) if is_complete else x.new_zeros(tokens * top_k, x.shape[1])
+        unsorted = torch.empty_like(x) if held == self.num_experts else x.new_zeros(tokens * top_k, x.shape[1])
         return (unsorted.index_copy_(0, order, x).view(tokens, top_k, x.shape[1]) * weights.unsqueeze(2)).sum(1)
