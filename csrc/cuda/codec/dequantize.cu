@@ -63,11 +63,15 @@ DEVICE void dequantize_4bit(const u8* packed, T* out, i64 first, i64 n, const Sc
   dequantize_blocks<4>(packed, out, first, n, scales, shared_codebook);
 }
 
+// Its scales are plain. If they might be nested, ptxas waits for the first codes before it loads the other scales.
 template <typename T>
-DEVICE void dequantize_8bit(const u8* codes, T* out, i64 n, const Scales& scales, const f32* codebook) {
+DEVICE void dequantize_8bit(const u8* codes, T* out, i64 n, const f32* absmax, i32 block_shift, const f32* codebook) {
   static_assert(kThreads == 256);  // one for each entry
   __shared__ f32 shared_codebook[kThreads];
   shared_codebook[threadIdx.x] = codebook[threadIdx.x];
+  Scales scales{};
+  scales.absmax = absmax;
+  scales.block_shift = block_shift;
   dequantize_blocks<8>(codes, out, 0, n, scales, shared_codebook);
 }
 

@@ -73,6 +73,17 @@ def test_eight_bit(gpu, blocksize, dtype, shift):
     same(out, expected)
 
 
+def test_eight_bit_with_nested_scales(gpu):
+    x, book = torch.randn(100_003, device="cuda"), BOOKS["signed"]().cuda()
+    codes, absmax = codec.quantize_8bit(gpu, x, book, 64)
+    nested = codec.quantize_scales(gpu, absmax, book, 256)
+    scales = Scales(64, nested.absmax, nested.codes, nested.book, nested.offset)
+    out, expected = torch.empty_like(x), torch.empty_like(x)
+    codec.dequantize_8bit(gpu, codes, scales, book, out)
+    blockwise.dequantize_8bit(codes, scales, book, expected)
+    same(out, expected)
+
+
 def beside(thresholds):
     """Blocks of 64 with absmax 1, holding the floats around every threshold and around its negative."""
     bits = thresholds.cuda().view(torch.int32)[:, None] + torch.arange(-15, 16, device="cuda", dtype=torch.int32)

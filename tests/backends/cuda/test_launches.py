@@ -85,7 +85,8 @@ def test_dequantizers(mocked, mock_driver, nested):
     four, eight = mock_driver.launches
     assert four.geometry == eight.geometry == (2, 1, 1, 256, 1, 1, 0)
     has(four, packed=at(case.packed), out=at(out), first=0, n=10000, scales=fields_of(case.scales), codebook=NF4)
-    has(eight, codes=at(case.packed), out=at(out), n=10000, scales=fields_of(case.scales), codebook=at(codebook))
+    has(eight, codes=at(case.packed), out=at(out), n=10000, block_shift=6, codebook=at(codebook))
+    assert (eight.arguments["absmax"] == at(case.scales.absmax)) is not nested  # nested scales are decoded first
 
 
 @pytest.mark.parametrize("index_type", [torch.int32, torch.int64])

@@ -132,11 +132,13 @@ def dequantize_4bit(gpu: Gpu, weight: Weight4, out: Tensor, first: int = 0) -> N
 
 def dequantize_8bit(gpu: Gpu, codes: Tensor, scales: Scales, book: Tensor, out: Tensor) -> None:
     if n := out.numel():
+        absmax = scales.absmax if scales.codes is None else scales.plain()
         arguments: dict[str, Argument] = {
             "codes": codes.data_ptr(),
             "out": out.data_ptr(),
             "n": n,
-            "scales": pack_scales(scales),
+            "absmax": absmax.data_ptr(),
+            "block_shift": scales.blocksize.bit_length() - 1,
             "codebook": book.data_ptr(),
         }
         kernel = gpu.kernel(f"dequantize_8bit_{TYPE_NAMES[out.dtype]}")

@@ -69,13 +69,14 @@ class Addresses:
 
     def dequantize_8bit(self, dtype: torch.dtype, blocksize: int, count: int) -> Launch:
         kernel = self._gpu.kernel(f"dequantize_8bit_{TYPE_NAMES[dtype]}")
-        run = kernel.bind_open(DEQUANTIZE_THREADS, n=count, codebook=..., codes=..., scales=..., out=...)
         known, index, grid, shift = self._known, self._gpu.index, dequantize_grid(count), blocksize.bit_length() - 1
-        record = kernel.recorder("codebook", "codes", "scales", "out")
+        fixed = {"n": count, "block_shift": shift}
+        run = kernel.bind_open(DEQUANTIZE_THREADS, **fixed, codebook=..., codes=..., absmax=..., out=...)
+        record = kernel.recorder("codebook", "codes", "absmax", "out")
 
         def launch(codebook: int, codes: int, absmax: int, out: int, stream: int) -> Record | None:
             if codebook in known and codes in known and absmax in known and out in known and current_device() == index:
-                run(grid, stream, codebook, codes, _pack_scales(absmax, 0, 0, 0, shift, 0), out)
+                run(grid, stream, codebook, codes, absmax, out)
                 return record
             return None
 

@@ -54,8 +54,7 @@ FAMILIES = (
         )
         + variants(
             "dequantize_8bit",
-            "const u8* codes, {T}* out, i64 n, Scales scales, const f32* codebook",
-            structs=(SCALES,),
+            "const u8* codes, {T}* out, i64 n, const f32* absmax, i32 block_shift, const f32* codebook",
             max_threads=DEQUANTIZE_THREADS,
             T=FLOATS,
         ),
