@@ -114,7 +114,7 @@ def load(variant, own):
     model = model_for(variant)
     if variant in COMPARED:
         plain = copy.deepcopy(model, {id(each): each for each in model.parameters()})
-        seconds(plain, 1, SHORT, 4)
+        seconds(plain, 1, SHORT)  # cuDNN plans its attention anew for each length of the cache
     if variant not in ("bfloat16", "unsloth"):
         importlib.import_module("bnb_core").optimize(model)
 
