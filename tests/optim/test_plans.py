@@ -62,8 +62,9 @@ def test_released_memory_is_noticed_under_a_plan(key, device):
     optimizer = make("AdamW8bit", params := parameters(device))
     train(optimizer, range(2))
     optimizer.state[params[0]].get(key, params[0]).untyped_storage().resize_(0)
-    with pytest.raises(RuntimeError, match="no memory"):
-        optimizer.step()
+    for _ in range(2):  # the plan must not take refused addresses for known ones
+        with pytest.raises(RuntimeError, match="no memory"):
+            optimizer.step()
 
 
 def test_plans_do_not_pile_up():
