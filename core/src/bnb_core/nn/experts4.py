@@ -13,6 +13,7 @@ from ..functional.grouped import grouped_matmul_4bit
 from ..ops.checks import check_memory
 from ..ops.library import needs_dispatcher
 from .module4 import Module4bit
+from .moves import follow
 from .params4 import Params4bit, plain_tensors
 
 
@@ -39,10 +40,12 @@ class GroupedLinear4bit(Module4bit):
     def forward(self, x: Tensor, experts: Tensor, starts: Tensor) -> Tensor:
         """Row i of `x` goes through layer `experts[i]`. These ascend, and `starts` is as for `grouped_matmul_4bit`."""
         with plain_tensors():
-            state = self._state_beside_weight()
-            if state is None:
+            weight = self.weight
+            if (state := getattr(weight, "quant_state", None)) is not None:
+                follow(state, weight)
+            elif (state := self._state_beside_weight()) is None:
                 raise ValueError("These experts are not quantized yet; call .to(device) on them, or load a checkpoint")
-            y = grouped_matmul_4bit(x, self.weight, state, starts)
+            y = grouped_matmul_4bit(x, weight, state, starts)
         if (bias := self.bias) is None:
             return y
         if not needs_dispatcher(bias):
@@ -121,21 +124,23 @@ class Experts4bit(nn.Module):
 
     def _mix(self, x: Tensor, experts: Tensor, order: Tensor, weights: Tensor, updates: Sequence[LowRank]) -> Tensor:
         """Choice `order[i]`, of all the tokens' flattened choices, is `experts[i]`. Choices left out add nothing."""
-        (tokens, top_k), dtype, held = weights.shape, x.dtype, self.up.num_experts
+        layers: dict[str, Any] = self._modules  # ten times quicker than `Module.__getattr__`
+        (tokens, top_k), dtype, held = weights.shape, x.dtype, layers["up"].num_experts
         # Only updates need the last expert's end, and cutting it off takes the host as long as a launch.
         later_experts = torch.arange(1, held + (1 if updates else 0), dtype=experts.dtype, device=experts.device)
         ends = torch.searchsorted(experts, later_experts, out_int32=True)
         starts = ends[:-1] if updates else ends
 
         def project(side: str, x: Tensor) -> Tensor:
-            y: Tensor = getattr(self, side)(x, experts, starts)
+            y: Tensor = layers[side](x, experts, starts)
             for update in updates:
                 y = y + update.product(x, ends) if update.side == side else y
             return y
 
         activations = cast(_Activations, self.activations)
         x = project("up", x.index_select(0, order // top_k))
-        x = project("down", (activations._apply_gate(x) if activations.has_gate else activations.act_fn(x)).to(dtype))
+        x = activations._apply_gate(x) if activations.has_gate else activations.act_fn(x)
+        x = project("down", x if x.dtype is dtype else x.to(dtype))
         if getattr(activations, "has_post_expert_norm", False):
             x = activations._apply_post_expert_norm(x, experts)
         # Unsorting and then summing needs no atomic additions, so results repeat bit for bit.

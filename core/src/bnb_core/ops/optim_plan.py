@@ -31,19 +31,21 @@ class Plan:
             name: same_forms_as(_once_each(column) if name in self._repeating else column)
             for name, column in columns.items()
         }
+        # A list that has not changed is handed out again, so a backend compares it with its last one at once.
+        self._addresses: dict[str, list[int]] = {}
 
     def locate(self, batch: Batch, just_checked: bool = False) -> Addresses:
         """Where the tensors lie now. Empty if one has another form, so that the batch needs a new plan."""
-        addresses = {}
         for name, column in {"param": batch.params, "grad": batch.grads, **batch.state}.items():
             distinct = _once_each(column) if name in self._repeating else column
             if not (just_checked or self._same_forms[name](distinct)):
                 return {}
             found = [column[0].data_ptr()] * len(column) if len(distinct) == 1 else list(map(Tensor.data_ptr, column))
-            for tensor in () if all(found) else distinct:
-                check_memory(_TITLES.get(name, name), tensor)
-            addresses[name] = found
-        return addresses
+            if found != self._addresses.get(name):
+                for tensor in () if all(found) else distinct:
+                    check_memory(_TITLES.get(name, name), tensor)
+                self._addresses[name] = found
+        return self._addresses.copy()
 
 
 def _once_each(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
