@@ -117,6 +117,11 @@ def gpu_time(calls: Sequence[Callable[[], object]], replays: int = 9) -> float:
     return statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(events)) * 1e3 / len(calls)
 
 
+def rest() -> None:
+    """Let the GPU's clock recover from long products."""
+    time.sleep(0.15)
+
+
 def _clock(call: Callable[[], object], calls: int, rounds: int, wait: bool) -> float:
     times = []
     for _ in range(rounds + 1):

@@ -1,7 +1,6 @@
 """The speed of the 4-bit product against the number of rows m: GPU time, with a cold L2 cache."""
 
 import statistics
-import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from types import ModuleType
@@ -29,8 +28,6 @@ FORMATS = {
     "plain scales": {"compress_statistics": False},
     "block size 128": {"blocksize": 128},
 }
-# Seconds for the clock to recover from long products.
-_REST = 0.15
 
 # Microseconds, by candidate and then by shape, for each of ROWS (or of FEWER_ROWS, or of ODD_ROWS).
 Times = dict[str, dict[str, list[float]]]
@@ -46,7 +43,7 @@ def _in_turns(timers: Mapping[str, Callable[[int], float]]) -> dict[str, list[fl
     for at, m in enumerate(ROWS):
         for name in (*timers, *reversed(list(timers))):
             times[name][at] += timers[name](m) / 2
-    time.sleep(_REST)
+    harness.rest()
     return times
 
 
@@ -97,7 +94,7 @@ def measure(library: ModuleType, humming: bool = False) -> Times:
         for shape in LARGE[:1] + OTHER:
             weights = Weights(library, *shape)
             record(shape, {"odd": [weights.dense_time(m) / weights.time(m, replays=3) for m in ODD_ROWS]})
-            time.sleep(_REST)
+            harness.rest()
     return times
 
 

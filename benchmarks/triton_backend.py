@@ -26,6 +26,7 @@ def _products(library: ModuleType, is_reference: bool) -> dict[str, list[list[fl
     found = {}
     for n, k in SHAPES:
         weights = Weights(library, n, k)
+        harness.rest()
         if is_reference:
             found[f"{n}×{k}"] = [
                 [_quick(partial(library.matmul_4bit, weights.input(m), *weights.copies[0])) for m in ROWS]
@@ -53,6 +54,7 @@ def _others(library: ModuleType, is_reference: bool) -> dict[str, float]:
         "`Linear8bitLt`, 2048 rows": partial(int8, x),
         "`Linear4bit` of 256×256, 1 row": partial(small, dense[:1, :256].clone()),
     }
+    harness.rest()
     found = {name: (_quick if is_reference else harness.wall_time)(call) for name, call in calls.items()}
     for name, shapes in STEPS.items():
         optimizer = library.optim.AdamW8bit(parameters(shapes, torch.bfloat16))
