@@ -10,6 +10,7 @@ from peft import IA3Config, PeftModel, get_peft_model, prepare_model_for_kbit_tr
 from transformers import Gemma3nForCausalLM, Gemma3nTextConfig, T5Config, T5ForConditionalGeneration
 
 import bnb_core
+from bnb_core._torch.versions import COMPILES_LAYERS
 from models.optimize.families import (
     DECODER,
     adapt,
@@ -48,6 +49,24 @@ def test_kinds_of_lora(options, obstacle):
     assert_same_step(plain, fast)
     assert is_fused(fast) == (obstacle is None)
     assert obstacle is None or obstacle in obstacles(fast)[LAYER]
+
+
+class _Logits(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens):
+        return self.model(tokens, use_cache=False).logits
+
+
+@pytest.mark.skipif(not COMPILES_LAYERS, reason="needs torch 2.8")
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_model_has_its_gradients(device, strict):
+    plain, fast = map(_Logits, pair(adapted(device=device), None))
+    inputs = batch(device=device)
+    exported = torch.export.export(fast, (inputs["input_ids"],), strict=strict).module()
+    assert_same_step(plain, exported, inputs, lambda model, inputs: model(inputs["input_ids"]).square().mean())
 
 
 def test_another_type_of_adapter_runs_as_before():

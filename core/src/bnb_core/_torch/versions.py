@@ -13,6 +13,8 @@ COMPILES_LAYERS = torch.__version__ >= "2.8"
 SPLITS_LAYERS = torch.__version__ >= "2.6"
 # Before, `use_mem_pool` was missing, or took the allocations of all threads.
 HAS_MEMORY_POOLS = torch.__version__ >= "2.8"
+# Before 2.7 nothing tells `torch.export` from the compiler, which does not trace our layers there.
+is_exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)
 
 
 def compiled_if_possible(forward: Forward) -> Forward:

@@ -146,6 +146,15 @@ def operator(schema: str, fake: Callable[..., Any], **traits: Any) -> Callable[[
     return decorate
 
 
+def internal_operator(schema: str, function: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Register an operator for the graphs of `optimize` alone. `function` must record no gradients."""
+    name = _library.define(schema)
+    _library.impl(name, function, "CompositeExplicitAutograd")
+    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"bnb_core::{name}", fake, lib=_library)
+    return getattr(torch.ops.bnb_core, name).default
+
+
 def fake_out(fake: Callable[..., Tensor]) -> Callable[..., None]:
     """The shape-only implementation of an `.out` overload, whose last argument receives the result."""
 

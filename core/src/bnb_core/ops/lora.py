@@ -5,7 +5,7 @@ that computes it, and so is every term of the input's gradient.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 from .._torch.autocast import without_autocast
 from .._torch.dispatch import saves_on_cpu
 from .._torch.private import plain_tensors
+from .._torch.versions import is_exporting
 from ..backends import backend_on
 from ..formats.four_bit_types import FOUR_BIT_TYPES
 from ..formats.scales import Scales
@@ -21,7 +22,7 @@ from ..formats.weight4 import Weight4
 from . import lora_int8
 from .checks import check_memory, check_weight_memory
 from .gradients import bias_gradient
-from .library import needs_dispatcher
+from .library import internal_operator, needs_dispatcher
 from .matmul4 import matmul4
 from .matmul4_checks import checked_operands
 
@@ -68,7 +69,7 @@ def lora_linear4(
         downs = [down for *_, adapters in layers for down, _, _ in adapters]
         ups = [_beside([up * scaling for _, up, scaling in adapters], 1).to(dtype) for *_, adapters in layers]
         down: Tensor | None = None
-        if dropped is None and not any(each.requires_grad for each in downs):
+        if dropped is None and (is_exporting() or not any(each.requires_grad for each in downs)):
             hidden = rows @ _beside(downs, 0).to(dtype).T  # nothing then keeps the input
         elif dropped is None:
             down = _beside(downs, 0).to(dtype)
@@ -77,9 +78,18 @@ def lora_linear4(
         else:
             pairs = zip(dropped, downs, strict=True)
             hidden = _beside([_as_rows(each, dtype) @ down.to(dtype).T for each, down in pairs], 1)
+        if is_exporting():
+            return [y.view(*x.shape[:-1], y.shape[1]).to(x.dtype) for y in _without_node(rows, hidden, ups, layers)]
         frozen = _Frozen([each for layer in layers for each in layer[0]], [n for layer in layers for n in layer[1]])
         ys = _Adapted.apply(frozen, x.shape[:-1], rows, down, hidden, *ups, *(layer[2] for layer in layers))  # type: ignore[no-untyped-call]
         return [y.to(x.dtype) for y in ys]
+
+
+def _without_node(rows: Tensor, hidden: Tensor, ups: list[Tensor], layers: Sequence[Layer]) -> Iterator[Tensor]:
+    """An exported graph keeps no autograd node, so it gets operators that have gradients of their own."""
+    parts = hidden.split([up.shape[1] for up in ups], 1)
+    for (tensors, numbers, bias, _), part, up in zip(layers, parts, ups, strict=True):
+        yield matmul4(rows, _weights(tensors, numbers)[0], bias, int8=_may_round(numbers)) + part @ up.T
 
 
 def _check_ups(layers: Sequence[Layer], device: torch.device) -> None:
@@ -213,15 +223,15 @@ def _fake_sum(grads: list[Tensor], of_hidden: Tensor, down: Tensor | None, tenso
     return grads[0].new_empty(grads[0].shape[0], numbers[1])
 
 
-# These are the two halves of `_Adapted`, for compiled graphs. They have no gradients of their own.
-_library = torch.library.Library("bnb_core", "FRAGMENT")
+# These are the two halves of `_Adapted`, for compiled graphs.
 _WEIGHTS = "Tensor?[] weights, int[] layouts"
-for _schema, _function, _fake in (
-    (f"lora_gemm_4bit(Tensor x, Tensor hidden, Tensor[] ups, Tensor?[] biases, {_WEIGHTS}) -> Tensor[]",
-     _products, _fake_products),
-    (f"lora_gemm_4bit_transposed(Tensor[] grads, Tensor of_hidden, Tensor? down, {_WEIGHTS}) -> Tensor",
-     _transposed_sum, _fake_sum),
-):  # fmt: skip
-    _name = _library.define(_schema)
-    _library.impl(_name, _function, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"bnb_core::{_name}", _fake, lib=_library)
+internal_operator(
+    f"lora_gemm_4bit(Tensor x, Tensor hidden, Tensor[] ups, Tensor?[] biases, {_WEIGHTS}) -> Tensor[]",
+    _products,
+    _fake_products,
+)
+internal_operator(
+    f"lora_gemm_4bit_transposed(Tensor[] grads, Tensor of_hidden, Tensor? down, {_WEIGHTS}) -> Tensor",
+    _transposed_sum,
+    _fake_sum,
+)
