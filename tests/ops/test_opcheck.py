@@ -1,12 +1,23 @@
 """Every operator passes all of `torch.library.opcheck`."""
 
+import importlib
+
 import pytest
 import torch
 
 import bnb_core.functional as F
+from bnb_core._torch.versions import COMPILES_LAYERS
+from bnb_core.formats.projection import Projection
+from bnb_core.ops.decoding import flat_layers
 from bnb_core.ops.library import OPERATORS
+from bnb_core.ops.lora import flat_weight
 
 NAMES = [operator.schema.partition("(")[0] for operator in OPERATORS]
+# Those of `optimize`.
+NAMES += ["lora_gemm_4bit", "lora_gemm_4bit_transposed", "project_4bit", "attend"]
+if COMPILES_LAYERS:
+    importlib.import_module("bnb_core._torch.overwriting")
+    NAMES.append("stored_over")
 ADAM = {"optimizer_name": "adam", "beta1": 0.9, "beta2": 0.99, "beta3": 0.0, "alpha": 0.0, "eps": 1e-8, "step": 2}
 ADAM |= {"lr": 0.01, "weight_decay": 0.1, "gnorm_scale": 1.0, "max_unorm": 0.0, "param_norm": 0.0, "unorm_vec": None}
 
@@ -30,7 +41,15 @@ def arguments(name, device):
     codes, blockwise = F.quantize_blockwise(w, blocksize=64)
     (x8, x_scales, _), (w8, w_scales, _) = F.int8_vectorwise_quant(x), F.int8_vectorwise_quant(w)
     indices, bias = torch.tensor([3, 1], device=device), w[:, 0]
+    weight, hidden = state.weight(packed), x[:, :2].contiguous()
+    token, cache = x[:2].view(1, 2, 1, 64), w.view(1, 2, 4, 64)
+    mask = torch.ones(1, 1, 1, 4, dtype=torch.bool, device=device)
     return {
+        "lora_gemm_4bit": (x, hidden, [w[:, :2].contiguous()], [None], *flat_weight(weight)),
+        "lora_gemm_4bit_transposed": ([x[:, :8].contiguous()], hidden, w[:2], *flat_weight(weight)),
+        "project_4bit": (x, *flat_layers([Projection(weight, None, None, None, None, 1.0)])),
+        "attend": (token, token.flip(1), token.flip(3), cache.clone(), cache.flip(2), indices[1:], mask, 0.1),
+        "stored_over": ([x], [x.clone()]),
         "quantize_4bit": (w.t(), 64, "fp4", torch.int8),
         "search_4bit": (w.t(), 64, "nf4", torch.int8),
         "dequantize_4bit": (packed, state.absmax, 64, "nf4", [8, 64], torch.float16),
@@ -56,6 +75,11 @@ def arguments(name, device):
     }[name]
 
 
+def test_no_operator_is_left_out():
+    registered = [each.partition("::") for each in torch._C._dispatch_get_all_op_names()]
+    assert {name for namespace, _, name in registered if namespace == "bnb_core"} == set(NAMES)
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_opcheck(device, name):
     name, _, overload = name.partition(".")
@@ -72,4 +96,6 @@ def test_opcheck_with_gradients(device, name):
         each.detach().requires_grad_() if getattr(each, "dtype", None) is torch.bfloat16 else each
         for each in arguments(name, device)
     ]
+    if name == "attend":  # it writes to the cache
+        inputs[3:5] = (each.detach() for each in inputs[3:5])
     assert set(torch.library.opcheck(getattr(torch.ops.bnb_core, name).default, tuple(inputs)).values()) == {"SUCCESS"}

@@ -20,7 +20,8 @@ _TO_PRODUCTS = *_VIEWS, aten.permute.default
 
 _library = torch.library.Library("bnb_core", "FRAGMENT")
 _library.define("stored_over(Tensor[] values, Tensor[] spent) -> Tensor[]")
-_library.impl("stored_over", lambda values, spent: [each.clone() for each in values], "CompositeExplicitAutograd")
+_library.impl("stored_over", lambda values, spent: [v.detach().clone() for v in values], "CompositeExplicitAutograd")
+_library.impl("stored_over", torch.library.fallthrough_kernel, "Autograd")
 _stored_over = torch.ops.bnb_core.stored_over.default
 
 

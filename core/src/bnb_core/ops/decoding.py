@@ -15,6 +15,7 @@ from ..formats.projection import Projection
 from ..formats.scales import Scales
 from ..formats.weight4 import Weight4
 from .checks import FLOATS, check_memory, check_weight_memory
+from .library import internal_operator
 from .matmul4 import matmul4
 from .matmul4_checks import checked_operands
 from .prepared import recall, remember
@@ -103,7 +104,7 @@ def _attend(
         _dense("The place", place, (1,), (torch.int64,), query),
         _dense("The mask", mask, (1 if len(mask) == 1 else batch, 1, 1, places), (torch.bool,), query),
     )
-    with without_autocast(query):
+    with torch.no_grad(), without_autocast(query):
         return backend_on(query.device).attend(*operands, scale)
 
 
@@ -111,15 +112,12 @@ def _fake_attend(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tenso
     return query.new_empty(*query.shape[:3], value.shape[3])
 
 
-_library = torch.library.Library("bnb_core", "FRAGMENT")
-for _schema, _function, _fake in (
-    ("project_4bit(Tensor x, Tensor?[] tensors, int[] layouts, float[] scalings) -> Tensor[]", _project, _fake_project),
-    ("attend(Tensor query, Tensor key, Tensor value, Tensor(a!) keys, Tensor(b!) values, Tensor place, Tensor mask, "
-     "float scale) -> Tensor", _attend, _fake_attend),
-):  # fmt: skip
-    _name = _library.define(_schema)
-    _library.impl(_name, _function, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"bnb_core::{_name}", _fake, lib=_library)
-
-project_4bit = torch.ops.bnb_core.project_4bit.default
-attend = torch.ops.bnb_core.attend.default
+project_4bit = internal_operator(
+    "project_4bit(Tensor x, Tensor?[] tensors, int[] layouts, float[] scalings) -> Tensor[]", _project, _fake_project
+)
+attend = internal_operator(
+    "attend(Tensor query, Tensor key, Tensor value, Tensor(a!) keys, Tensor(b!) values, Tensor place, Tensor mask, "
+    "float scale) -> Tensor",
+    _attend,
+    _fake_attend,
+)
