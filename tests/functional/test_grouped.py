@@ -5,6 +5,7 @@ import torch
 
 from bnb_core import functional as F
 from bnb_core.ops.matmul4 import grouped_gemm_4bit
+from closeness import assert_near
 
 
 def operands(device, counts, n=48, k=128, dtype=torch.float32, **options):
@@ -38,8 +39,8 @@ def test_forward_and_backward(device, options, counts, dtype, tolerance):
     y.backward(grad)
     expected.backward(grad.double())
     assert y.shape == expected.shape
-    assert (y - expected).norm() <= tolerance * expected.norm()
-    assert (x.grad - wide.grad).norm() <= tolerance * wide.grad.norm()
+    assert_near(y, expected, tolerance)
+    assert_near(x.grad, wide.grad, tolerance)
 
 
 def test_experts_without_rows_are_not_read(device):
@@ -87,7 +88,7 @@ def test_a_graph_follows_new_routing(gpu):
     starts.copy_(torch.tensor([0, 1, 6]))
     graph.replay()
     expected = exact(x, packed, state, starts)
-    assert (y - expected).norm() < 4e-3 * expected.norm()
+    assert_near(y, expected, 4e-3)
 
 
 @pytest.mark.gpu
@@ -103,4 +104,4 @@ def test_stack_beyond_two_to_the_31(gpu, dtype):
     y = F.grouped_matmul_4bit(x, packed, state, torch.zeros(129, device="cuda", dtype=torch.int32))
     y.backward(y.detach())
     for result, expected in ((y, x.double() @ last.t()), (x.grad, y.double() @ last)):
-        assert (result - expected).norm() < 4e-3 * expected.norm()
+        assert_near(result, expected, 4e-3)

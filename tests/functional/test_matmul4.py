@@ -3,6 +3,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import bnb_core.functional as F
+import closeness
 from bnb_core.backends.reference import four_bit as reference
 
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 1.5e-3, torch.bfloat16: 8e-3}
@@ -15,8 +16,7 @@ def weight(device, n=24, k=192, **options):
 
 
 def assert_near(result, exact):
-    assert result.shape == exact.shape
-    assert (result - exact).norm() <= TOLERANCES[result.dtype] * exact.norm()
+    closeness.assert_near(result, exact, TOLERANCES[result.dtype])
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)

@@ -66,9 +66,9 @@ def test_product(device, dtype, quant_type, n, k):
     x, out = torch.randn(1, 1, k, device=device, dtype=dtype), torch.empty(1, 1, n, device=device, dtype=dtype)
     expected = x.double() @ F.dequantize_4bit(packed, state).double().T
     with torch.inference_mode():
-        assert (multiply(x, packed, state, out) - expected).norm() < 0.005 * expected.norm()
+        assert_near(multiply(x, packed, state, out), expected, 0.005)
     # The same addresses again, with other contents.
-    assert (multiply(x.neg_(), packed, state, out) + expected).norm() < 0.005 * expected.norm()
+    assert_near(multiply(x.neg_(), packed, state, out), -expected, 0.005)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -242,7 +242,7 @@ def test_repeats_make_no_tensors_and_ask_the_driver_nothing(gpu, monkeypatch, n,
     for _ in range(4):
         assert torch.equal(decode(packed, state.absmax, outs[0].zero_()), dense)
         exact = dense.float() @ x.normal_().float()
-        assert (multiply(x, packed, state, outs[1]) - exact).norm() < 0.006 * exact.norm()
+        assert_near(multiply(x, packed, state, outs[1]), exact, 0.006)
         monkeypatch.setattr("bnb_core.backends.cuda.pointers.gpu_of", None)
 
 
@@ -253,7 +253,7 @@ def test_a_replay_keeps_its_own_arguments(gpu):
     for packed, state, dense, y in layers * 4:
         assert torch.equal(decode(packed, state.absmax, dense.zero_()), F.dequantize_4bit(packed, state))
         exact = dense.float() @ x.normal_().float()
-        assert (multiply(x, packed, state, y) - exact).norm() < 0.006 * exact.norm()
+        assert_near(multiply(x, packed, state, y), exact, 0.006)
 
 
 @pytest.mark.gpu
@@ -261,4 +261,4 @@ def test_unaligned_addresses(gpu):
     packed, state = quantized(512, 1024, "cuda")
     x, out = (torch.randn(size + 1, device="cuda", dtype=torch.bfloat16)[1:] for size in (1024, 512))
     exact = F.dequantize_4bit(packed, state).float() @ x.float()
-    assert (multiply(x, packed, state, out) - exact).norm() < 0.006 * exact.norm()
+    assert_near(multiply(x, packed, state, out), exact, 0.006)

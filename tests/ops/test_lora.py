@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+import closeness
 from bnb_core.functional import dequantize_4bit, quantize_4bit
 from bnb_core.ops.lora import flat_weight, lora_linear4
 
@@ -40,7 +41,7 @@ class Case:
 def assert_near(found, wanted, tolerance):
     for one, other in zip(found, wanted, strict=True):
         assert (one.shape, one.dtype) == (other.shape, other.dtype)
-        assert (one - other).norm() <= tolerance * other.norm()
+        closeness.assert_near(one, other, tolerance)
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
