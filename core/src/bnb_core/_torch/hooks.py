@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 from torch.nn.modules import module as _module
+from torch.utils.hooks import RemovableHandle
 
 
 def has_call_hooks(module: nn.Module) -> bool:
@@ -54,6 +55,12 @@ def keep_load_hook(module: nn.Module, hook: Callable[..., None], wanted: bool) -
         del hooks[key]
     if wanted:
         module._register_load_state_dict_pre_hook(hook, with_module=True)
+
+
+def add_state_dict_hook(module: nn.Module, hook: Callable[..., None]) -> RemovableHandle:
+    """Let `hook` edit the module's state dict in place. torch 2.4 has no public call for this."""
+    handle: RemovableHandle = module._register_state_dict_hook(hook)
+    return handle
 
 
 def hand_over_hooks(old: nn.Module, new: nn.Module) -> None:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 
+from .._torch.hooks import add_state_dict_hook
 from ..models.layer_formats import FourBit
 from ..models.layer_search import generic_name
 from ..models.sharding.layers import whole
@@ -36,8 +37,7 @@ def load_in_shares(placing: Placing) -> RemovableHandle:
         for key in shapes.keys() & state_dict.keys():
             state_dict[key] = torch.empty(shapes[key], dtype=state_dict[key].dtype, device="meta")
 
-    handle: RemovableHandle = model._register_state_dict_hook(describe)
-    return handle
+    return add_state_dict_hook(model, describe)
 
 
 def _find_shares(placing: Placing) -> None:

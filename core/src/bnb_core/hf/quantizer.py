@@ -13,6 +13,7 @@ from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
 
 from .._torch.devices import default_kind
+from .._torch.hooks import add_state_dict_hook
 from ..models.dequantization import dequantize
 from . import checkpoint
 from .config import QuantizationConfig
@@ -90,7 +91,7 @@ class Quantizer(HfQuantizer):
         pattern = pattern_for(key.removeprefix(prefix) for key in keys)
         model._keys_to_ignore_on_load_unexpected = {*(ignored or ()), pattern}
         self._undo += [
-            model._register_state_dict_hook(drop).remove,
+            add_state_dict_hook(model, drop).remove,
             lambda: setattr(model, "_keys_to_ignore_on_load_unexpected", ignored),
         ]
 
