@@ -24,7 +24,11 @@ def awkward(count, dtype):
 def assert_same_bits(work, device, *tensors):
     found = work(*(tensor.to(device) for tensor in tensors))
     with using(Backend(), "cpu"):
-        torch.testing.assert_close(found, work(*tensors), rtol=0, atol=0, equal_nan=True, check_device=False)
+        wanted = work(*tensors)
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0, equal_nan=True, check_device=False)
+    for one, other in zip(found, wanted, strict=True):
+        if isinstance(other, torch.Tensor) and other.is_floating_point():  # that took -0 for 0
+            assert torch.equal(one.cpu()[other == 0].signbit(), other[other == 0].signbit())
 
 
 @pytest.mark.parametrize("count", [0, 1, 33, 20001])

@@ -11,6 +11,16 @@ from .types import Int, Long, Pointer, Size, Width
 
 
 @triton.jit
+def _narrow(x, dtype: tl.constexpr):
+    """For AMD, Triton 3.6 folds a product and its cast to float16 into x·y + 0, which loses the sign of a zero."""
+    y = x.to(dtype)
+    if dtype == tl.float16:
+        sign = (x.to(tl.uint32, bitcast=True) >> 16 & 0x8000).to(tl.uint16)
+        y = (y.to(tl.uint16, bitcast=True) | sign).to(dtype, bitcast=True)
+    return y
+
+
+@triton.jit
 def _normalized_tile(x, count, absmax, BLOCK: tl.constexpr, TILE: tl.constexpr):
     """Stores the absmax of this program's blocks."""
     first = tl.program_id(0).to(tl.int64) * TILE
@@ -62,7 +72,7 @@ def dequantize(
         values = tl.load(codebook + tl.arange(0, 256))
     decoded = tl.reshape(look_up(values, found), [TILE // 8, 8]) * scales[:, None]
     places = start + tl.arange(0, TILE)
-    tl.store(out + places, tl.reshape(decoded, [TILE]).to(out.dtype.element_ty), places < count)
+    tl.store(out + places, _narrow(tl.reshape(decoded, [TILE]), out.dtype.element_ty), places < count)
 
 
 @triton.jit
@@ -94,11 +104,11 @@ def gather_4bit(
     found = elements_at(
         row * k + columns, columns < k, packed, values, absmax, codes, book, offset, block_shift, group_shift
     )
-    tl.store(out + places, found.to(out.dtype.element_ty), columns < k)
+    tl.store(out + places, _narrow(found, out.dtype.element_ty), columns < k)
 
 
 @triton.jit
 def gather_int8(rows: Pointer, codes: Pointer, scales: Pointer, n: Long, k: Width, out: Pointer, TILE: tl.constexpr):
     row, columns, places = _chosen_row(rows, n, k, TILE)
     found = tl.load(codes + row * k + columns, columns < k, 0).to(tl.float32) * tl.load(scales + row) * (1 / 127)
-    tl.store(out + places, found.to(out.dtype.element_ty), columns < k)
+    tl.store(out + places, _narrow(found, out.dtype.element_ty), columns < k)
