@@ -27,6 +27,8 @@ _ROUNDINGS = {bfloat16: 2e-2, float16: 3e-3, float32: 3e-3}
 _ONE_CODE = 1.5 / 255
 # A backend may multiply exactly where the reference rounds to 8 bits, or round in another way.
 _INT8_ERROR = 3e-2
+# The optimizers that are tried, and how many tensors of state each has.
+_STATES = {"Adam": 2, "Lion": 1}
 _CPU = torch.device("cpu")
 
 
@@ -136,40 +138,24 @@ def _rotated(dtype: torch.dtype, transposed: bool, backend: Backend, make: Opera
     return [rotated_product(backend, transposed, otherwise, x, weight, None, None)]
 
 
-def _adam(bits: int, backend: Backend, make: Operands) -> Sequence[Tensor]:
-    count = 20 * STATE_BLOCKSIZE
-    param, grad = make.normal(float32, count), make.normal(float32, count)
-    before = param.clone()
-    numbers: dict[str, Any] = {
-        "beta1": 0.9,
-        "beta2": 0.99,
-        "beta3": 0.0,
-        "alpha": 0.0,
-        "eps": 1e-8,
-        "step": 3,
-        "lr": 0.1,
-    }
-    with using(backend, make.device):
+def _step(rule: str, bits: int, dtype: torch.dtype, backend: Backend, make: Operands) -> Sequence[Tensor]:
+    count, states = 20 * STATE_BLOCKSIZE, _STATES[rule]
+    # The parameter is smaller than its update, which its rounding then cannot hide.
+    param, grad = make.normal(dtype, count) / 64, make.normal(dtype, count)
+    given: dict[str, Any] = {"beta1": 0.9, "beta2": 0.99, "beta3": 0.0, "alpha": 0.0, "eps": 1e-8, "step": 3, "lr": 0.1}
+    kept = {}
+    for number in range(1, states + 1):
         if bits == 32:
-            first, second = make.normal(float32, count), make.scales(count)
-            F.optimizer_update_32bit("adam", grad, param, first, state2=second, **numbers)
-            return param - before, first, second
-        first, second = (make.integers(torch.uint8, 160, 256, count) for _ in range(2))
-        absmax1, absmax2 = make.scales(20), make.scales(20)
-        qmap1, qmap2 = (F.create_dynamic_map(signed).to(make.device) for signed in (True, False))
-        F.optimizer_update_8bit_blockwise(
-            "adam",
-            grad,
-            param,
-            first,
-            second,
-            **numbers,
-            qmap1=qmap1,
-            qmap2=qmap2,
-            absmax1=absmax1,
-            absmax2=absmax2,
-        )
-    return param - before, first, second, absmax1, absmax2
+            kept[f"state{number}"] = make.normal(float32, count) if number == 1 else make.scales(count)
+        else:
+            kept[f"state{number}"] = make.integers(torch.uint8, 160, 256, count)
+            kept[f"absmax{number}"] = make.scales(20)
+            given[f"qmap{number}"] = F.create_dynamic_map(signed=number == 1).to(make.device)
+    update: Any = F.optimizer_update_32bit if bits == 32 else F.optimizer_update_8bit_blockwise
+    second = dict.fromkeys(["state2"] if bits == 32 else ["state2", "qmap2", "absmax2"])
+    with using(backend, make.device):
+        update(rule.lower(), grad, param, **second | given | kept)
+    return param, *kept.values()
 
 
 def trials() -> Iterator[Trial]:
@@ -191,5 +177,6 @@ def trials() -> Iterator[Trial]:
         yield Trial("4-bit experts", name, partial(_experts, dtype), rounding)
         yield Trial("decoding: joined products", name, partial(_project, dtype), rounding)
         yield Trial("decoding: attention", name, partial(_attend, dtype), rounding)
-    yield Trial("Adam's step", "32-bit state", partial(_adam, 32), 1e-4)
-    yield Trial("Adam's step", "8-bit state", partial(_adam, 8), _ONE_CODE)
+        for rule, bits in itertools.product(_STATES, (32, 8)):
+            tolerance = max(1e-4 if dtype is float32 else rounding, _ONE_CODE if bits == 8 else 0)
+            yield Trial(f"{rule}'s step", f"{name}, {bits}-bit state", partial(_step, rule, bits, dtype), tolerance)
