@@ -127,8 +127,10 @@ $(VENV)/.index: $(VENV)/.build
 	$(PY) -m pip install --quiet dumb-pypi
 	touch $@
 
+# A torch for a GPU brings its own Triton, which PyPI's would overwrite.
 $(VENV)/.dev: $(VENV)/.build requirements-dev.txt $(addsuffix /pyproject.toml,$(PACKAGES))
 	$(PY) -m pip install '$(TORCH)' $(PINS) -r requirements-dev.txt $(addprefix --editable ./,$(PACKAGES))
+	[ "$$(uname)" != Linux ] || $(PY) -c 'import triton' 2>/dev/null || $(PY) -m pip install triton
 	touch $@
 
 # axolotl asks for Python 3.12, which the parts that run here do not need. unsloth's upper limits bind the others.

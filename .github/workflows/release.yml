@@ -51,6 +51,7 @@ jobs:
         run: |
           python -m pip install -r requirements-dev.txt dist/bnb_core-*.whl dist/bitsandbytes-*.whl
           python -m pip install --no-index --find-links dist --only-binary :all: "bnb-core[cuda]" bnb-cpu bnb-triton
+          python -m pip install 'triton; sys_platform == "linux"'
         env:
           PIP_EXTRA_INDEX_URL: ${{ vars.TORCH_CPU_INDEX }}
       - name: Check that the core accepts each CUDA plugin
