@@ -122,8 +122,10 @@ def test_the_reference_does_what_cannot_be_compiled():
 
     lenient, pinned = (TritonBackend(Broken(), each, Backend()) for each in (False, True))
     with_kernels = "quantize to 4 bits", "dequantize 4 bits", "blockwise 8 bits", "embedding rows", "4-bit product"
-    with_kernels += "its transpose", "int8 product", "4-bit experts", "Adam's step"
+    with_kernels += "its transpose", "int8 product", "4-bit experts", "Adam's step", "Lion's step"
     some = map({each.operation: each for each in trials()}.__getitem__, with_kernels)
+    operands = torch.ones(1, 128).half(), Operands(CPU).weight4(64, 128)
+    assert "reference" not in str(lenient.route_matmul4(*operands))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for each in some:
@@ -132,6 +134,7 @@ def test_the_reference_does_what_cannot_be_compiled():
             with pytest.raises(PluginError, match="out of registers"):
                 each.run(pinned, Operands(CPU))
     assert ["out of registers" in str(each.message) for each in caught] == [True]
+    assert "the reference runs" in str(lenient.route_matmul4(*operands))
     # The doctor must not be content with that.
     assert "out of registers" in trial.evidence(lenient, CPU)["failure"]
 

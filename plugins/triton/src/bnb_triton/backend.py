@@ -195,17 +195,21 @@ class TritonBackend(Backend):
             return super().route_matmul4(x, weight, starts=starts)
         plan = Matmul4(self.launch, x.dtype, weight, False).plan(math.prod(x.shape[:-1]))
         if plan is None:
-            return Route(self.name, self.plugin, "dequantize", "torch's GEMM")
-        return Route(self.name, self.plugin, plan.kernel.fn.__name__, str(plan))
+            return self._route("dequantize", "torch's GEMM")
+        return self._route(plan.kernel.fn.__name__, str(plan))
 
     def route_int8(self, x: Tensor, weight: Weight8, threshold: float) -> Route:
         if not _takes_int8(x, weight.codes):
             return super().route_int8(x, weight, threshold)
         tokens, width, _ = int8.tile_for(math.prod(x.shape[:-1]))
-        return Route(self.name, self.plugin, "int8_product", f"tiles of {tokens} × {width}")
+        return self._route("int8_product", f"tiles of {tokens} × {width}")
 
     def route(self, method: str, dtype: torch.dtype) -> Route:
-        return Route(self.name, self.plugin, method.replace("dequantize_4bit", "dequantize"))
+        return self._route(method.replace("dequantize_4bit", "dequantize"))
+
+    def _route(self, kernel: str, plan: str = "") -> Route:
+        doubt = "some kernels did not compile, and the reference runs in their place" if self._has_warned else ""
+        return Route(self.name, self.plugin, kernel, "; ".join(filter(None, [plan, doubt])) or None)
 
 
 def _takes_int8(x: Tensor, weight: Tensor) -> bool:
