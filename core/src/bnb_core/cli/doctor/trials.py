@@ -16,7 +16,7 @@ from ... import functional as F
 from ...backends import Backend, using
 from ...backends.reference.composed import rotated_product
 from ...backends.reference.decoding import add_terms
-from ...formats.optimizer_step import STATE_BLOCKSIZE
+from ...formats.optimizer_step import RULES, STATE_BLOCKSIZE
 from ...formats.projection import Projection
 from ...formats.scales import Scales
 from ...formats.weight4 import Epilogue, Form4, Weight4
@@ -27,8 +27,6 @@ _ROUNDINGS = {bfloat16: 2e-2, float16: 3e-3, float32: 3e-3}
 _ONE_CODE = 1.5 / 255
 # A backend may multiply exactly where the reference rounds to 8 bits, or round in another way.
 _INT8_ERROR = 3e-2
-# The optimizers that are tried, and how many tensors of state each has.
-_STATES = {"Adam": 2, "Lion": 1}
 _CPU = torch.device("cpu")
 
 
@@ -139,7 +137,7 @@ def _rotated(dtype: torch.dtype, transposed: bool, backend: Backend, make: Opera
 
 
 def _step(rule: str, bits: int, dtype: torch.dtype, backend: Backend, make: Operands) -> Sequence[Tensor]:
-    count, states = 20 * STATE_BLOCKSIZE, _STATES[rule]
+    count, states = 20 * STATE_BLOCKSIZE, RULES[rule].states
     # The parameter is smaller than its update, which its rounding then cannot hide.
     param, grad = make.normal(dtype, count) / 64, make.normal(dtype, count)
     given: dict[str, Any] = {"beta1": 0.9, "beta2": 0.99, "beta3": 0.0, "alpha": 0.0, "eps": 1e-8, "step": 3, "lr": 0.1}
@@ -154,7 +152,7 @@ def _step(rule: str, bits: int, dtype: torch.dtype, backend: Backend, make: Oper
     update: Any = F.optimizer_update_32bit if bits == 32 else F.optimizer_update_8bit_blockwise
     second = dict.fromkeys(["state2"] if bits == 32 else ["state2", "qmap2", "absmax2"])
     with using(backend, make.device):
-        update(rule.lower(), grad, param, **second | given | kept)
+        update(rule, grad, param, **second | given | kept)
     return param, *kept.values()
 
 
@@ -177,6 +175,7 @@ def trials() -> Iterator[Trial]:
         yield Trial("4-bit experts", name, partial(_experts, dtype), rounding)
         yield Trial("decoding: joined products", name, partial(_project, dtype), rounding)
         yield Trial("decoding: attention", name, partial(_attend, dtype), rounding)
-        for rule, bits in itertools.product(_STATES, (32, 8)):
+        for rule, bits in itertools.product(("adam", "lion"), (32, 8)):
             tolerance = max(1e-4 if dtype is float32 else rounding, _ONE_CODE if bits == 8 else 0)
-            yield Trial(f"{rule}'s step", f"{name}, {bits}-bit state", partial(_step, rule, bits, dtype), tolerance)
+            operation, case = f"{RULES[rule].name}'s step", f"{name}, {bits}-bit state"
+            yield Trial(operation, case, partial(_step, rule, bits, dtype), tolerance)
