@@ -57,7 +57,9 @@ class _Logits(torch.nn.Module):
         self.model = model
 
     def forward(self, tokens):
-        return self.model(tokens, use_cache=False).logits
+        # transformers 4 makes its own mask in a way that cannot be exported.
+        mask = torch.ones(1, 1, tokens.shape[1], tokens.shape[1], dtype=torch.bool, device=tokens.device).tril()
+        return self.model(tokens, attention_mask=mask, use_cache=False).logits
 
 
 @pytest.mark.skipif(not COMPILES_LAYERS, reason="needs torch 2.8")

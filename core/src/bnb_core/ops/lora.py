@@ -86,7 +86,10 @@ def lora_linear4(
 
 
 def _without_node(rows: Tensor, hidden: Tensor, ups: list[Tensor], layers: Sequence[Layer]) -> Iterator[Tensor]:
-    """An exported graph keeps no autograd node, so it gets operators that have gradients of their own."""
+    """An exported graph keeps no autograd node, so it gets operators that have gradients of their own.
+
+    Callers cannot decide this: in code that it traces, torch 2.8's compiler claims to be exporting too.
+    """
     parts = hidden.split([up.shape[1] for up in ups], 1)
     for (tensors, numbers, bias, _), part, up in zip(layers, parts, ups, strict=True):
         yield matmul4(rows, _weights(tensors, numbers)[0], bias, int8=_may_round(numbers)) + part @ up.T
